@@ -1,0 +1,171 @@
+"""Builds csrc with ninja and without torch.
+
+setup.py calls `build_extension`. Run as a script, this builds and runs the C++ tests.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+CSRC = Path(__file__).resolve().parent
+
+SHARED_SOURCES = [
+    "dispatch.cpp",
+    "core/scratch.cpp",
+    "core/threads.cpp",
+    "recurrence/plan.cpp",
+    "recurrence/stack.cpp",
+]
+FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", f"-I{CSRC}"]
+WARNINGS = ["-Wall", "-Wextra", "-Wno-psabi"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+
+PROBE = """
+#include <Python.h>
+#include <sys/mman.h>
+#include <optional>
+typedef float Floats __attribute__((vector_size(16)));
+std::optional<float> first(Floats a) { return (a > 0 ? a : -a)[0]; }
+"""
+
+
+class Command(NamedTuple):
+    """One compiler run."""
+
+    output: Path
+    inputs: list[Path]
+    arguments: list[str]
+
+
+class ToolchainError(Exception):
+    """This machine cannot compile the extension."""
+
+
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
+def user_flags() -> list[str]:
+    return shlex.split(os.environ.get("CXXFLAGS", ""))
+
+
+def targets_x86() -> bool:
+    run = subprocess.run([*compiler(), "-dumpmachine"], capture_output=True, text=True, check=True)
+    return run.stdout.startswith(("x86_64", "amd64"))
+
+
+def compile_commands(
+    folder: Path, sources: Sequence[str], flags: Sequence[str], *, wide: bool = False
+) -> list[Command]:
+    """The objects of one binary, in the order in which they must be linked.
+
+    A linker keeps the first copy of an inline function, so wider instruction sets come last.
+    """
+    sets: dict[str, list[str]] = {"baseline": []}
+    flags = [*FLAGS, *WARNINGS, *flags, *user_flags()]
+    if wide:
+        sets["wide"] = ["-DRECURRA_WIDE"]
+        flags.append("-DRECURRA_WITH_WIDE")
+    if targets_x86():
+        sets |= {"avx2": AVX2, "avx512": AVX512}
+        flags.append("-DRECURRA_WITH_AVX")
+
+    def command(source: str, name: str, extra: Sequence[str] = ()) -> Command:
+        output = folder / f"{name.replace('/', '_')}.o"
+        arguments = [*flags, *extra, "-MMD", "-MF", f"{output}.d", "-c", str(CSRC / source)]
+        return Command(output, [CSRC / source], [*compiler(), *arguments, "-o", str(output)])
+
+    plain = [command(source, source) for source in [*SHARED_SOURCES, *sources]]
+    return plain + [
+        command("kernels.cpp", name, [f"-DRECURRA_ISA={name}", *extra])
+        for name, extra in sets.items()
+    ]
+
+
+def find_ninja() -> str | None:
+    beside_python = sysconfig.get_path("scripts")
+    return shutil.which("ninja") or shutil.which("ninja", path=beside_python)
+
+
+def compile_and_link(folder: Path, objects: list[Command], flags: list[str], output: Path) -> None:
+    inputs = [command.output for command in objects]
+    flags = [*flags, *shlex.split(os.environ.get("LDFLAGS", ""))]
+    link = [*compiler(), *map(str, inputs), *flags, "-pthread", "-o", str(output)]
+    commands = [*objects, Command(output, inputs, link)]
+    folder.mkdir(parents=True, exist_ok=True)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    ninja = find_ninja()
+    if ninja is None:  # possible only without build isolation
+        for command in commands:
+            subprocess.run(command.arguments, check=True)
+        return
+
+    def escape(path: Path) -> str:
+        return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+    lines = ["rule run", "  command = $line", "  description = $out"]
+    for command in commands:
+        lines.append(f"build {escape(command.output)}: run {' '.join(map(escape, command.inputs))}")
+        lines.append(f"  line = {shlex.join(command.arguments).replace('$', '$$')}")
+        if command.output != output:
+            lines.append(f"  depfile = {escape(command.output)}.d")
+    (folder / "build.ninja").write_text("\n".join(lines) + "\n")
+    subprocess.run([ninja, "-C", str(folder)], check=True)
+
+
+def pybind11_headers() -> Path:
+    """pybind11's own headers or, in an offline build without that package, torch's copy."""
+    for package in ("pybind11", "torch"):
+        spec = importlib.util.find_spec(package)
+        if spec and spec.origin:
+            include = Path(spec.origin).parent / "include"
+            if (include / "pybind11").is_dir():
+                return include
+    raise ToolchainError("pybind11 is not installed")
+
+
+def build_extension(folder: Path, output: Path) -> None:
+    """Raises ToolchainError if the tools are missing. An error in our own source is fatal."""
+    includes = ["-isystem", sysconfig.get_path("include"), "-isystem", str(pybind11_headers())]
+    probe = [*compiler(), "-std=c++17", *includes, "-fsyntax-only", "-x", "c++", "-"]
+    try:
+        subprocess.run(probe, input=PROBE, text=True, capture_output=True, check=True)
+    except OSError as error:
+        raise ToolchainError(f"no C++ compiler: {error}") from error
+    except subprocess.CalledProcessError as error:
+        raise ToolchainError(f"GCC or Clang and Python.h are needed: {error.stderr}") from error
+    folder = folder.resolve()
+    sources = ["python/module.cpp", "python/recurrence.cpp", "python/tensor.cpp"]
+    objects = compile_commands(folder, sources, ["-O2", "-DNDEBUG", *includes])
+    darwin = ["-undefined", "dynamic_lookup"] if platform.system() == "Darwin" else []
+    compile_and_link(folder, objects, ["-shared", *darwin], output.resolve())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Build and run the C++ tests.")
+    parser.add_argument("--sanitize", default="address,undefined", help="as for -fsanitize")
+    parser.add_argument("--emulator", default="", help="runs a cross-compiled binary")
+    options = parser.parse_args()
+    folder = CSRC.parent / "build" / f"tests-{options.sanitize or 'plain'}"
+    sanitize = [f"-fsanitize={options.sanitize}"] if options.sanitize else []
+    flags = ["-O1", "-g1", "-Werror", "-DRECURRA_CHECK_MEMORY", "-fno-sanitize-recover=all"]
+    sources = sorted(f"tests/{path.name}" for path in (CSRC / "tests").glob("*.cpp"))
+    objects = compile_commands(folder, sources, [*flags, *sanitize], wide=True)
+    compile_and_link(folder, objects, sanitize, folder / "tests")
+    return subprocess.run([*shlex.split(options.emulator), str(folder / "tests")]).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

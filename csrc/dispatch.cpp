@@ -1,0 +1,64 @@
+#include <atomic>
+#include <stdexcept>
+
+#include "kernels.h"
+
+namespace recurra {
+
+// clang-format off
+namespace baseline { extern const Kernels kernels; }
+namespace avx2 { extern const Kernels kernels; }
+namespace avx512 { extern const Kernels kernels; }
+namespace wide { extern const Kernels kernels; }
+// clang-format on
+
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+};
+
+std::vector<InstructionSet> detect() {
+  std::vector<InstructionSet> found = {{"baseline", &baseline::kernels}};
+#ifdef RECURRA_WITH_WIDE  // the shapes of AVX-512 on baseline instructions, for tests
+  found.push_back({"wide", &wide::kernels});
+#endif
+#ifdef RECURRA_WITH_AVX
+  __builtin_cpu_init();
+  // Every CPU with these two also has F16C, which older compilers cannot ask about.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+  found.push_back({"avx2", &avx2::kernels});
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    found.push_back({"avx512", &avx512::kernels});
+  }
+#endif
+  return found;
+}
+
+const std::vector<InstructionSet> available = detect();
+std::atomic<const InstructionSet*> selected{&available.back()};
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const InstructionSet& set : available) names.emplace_back(set.name);
+  return names;
+}
+
+void select_instruction_set(const std::string& name) {
+  std::string choices;
+  for (const InstructionSet& set : available) {
+    if (name == set.name) return selected.store(&set);
+    choices += (choices.empty() ? "" : ", ") + std::string(set.name);
+  }
+  throw std::invalid_argument("'" + name + "' is not an instruction set of this CPU: " + choices);
+}
+
+std::string selected_instruction_set() { return selected.load()->name; }
+
+const Kernels& selected_kernels() { return *selected.load()->kernels; }
+
+}  // namespace recurra

@@ -1,0 +1,24 @@
+// The kernels of one instruction set, and the choice among them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "recurrence/problem.h"
+
+namespace recurra {
+
+struct Kernels {
+  void (*recurrence_forward)(const Forward&);
+  void (*recurrence_backward)(const Backward&);
+};
+
+// The instruction sets that this CPU runs, slowest first.
+std::vector<std::string> instruction_sets();
+
+// Throws std::invalid_argument unless `name` is one of instruction_sets().
+void select_instruction_set(const std::string& name);
+std::string selected_instruction_set();
+const Kernels& selected_kernels();
+
+}  // namespace recurra

@@ -1,0 +1,31 @@
+// recurra.native._cpu
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "core/threads.h"
+#include "kernels.h"
+#include "python/recurrence.h"
+#include "python/tensor.h"
+
+namespace recurra {
+namespace {
+
+// The addresses are those of torch_parallel_for and torch_get_num_threads.
+void connect(pybind11::handle tensor, pybind11::handle parameter, std::uintptr_t parallel_for,
+             std::uintptr_t num_threads) {
+  set_tensor_types(tensor, parameter);
+  set_thread_pool({reinterpret_cast<decltype(ThreadPool::parallel_for)>(parallel_for),
+                   reinterpret_cast<decltype(ThreadPool::num_threads)>(num_threads)});
+}
+
+}  // namespace
+}  // namespace recurra
+
+PYBIND11_MODULE(_cpu, module) {
+  module.def("connect", recurra::connect);
+  module.def("instruction_sets", recurra::instruction_sets);
+  module.def("select_instruction_set", recurra::select_instruction_set);
+  module.def("selected_instruction_set", recurra::selected_instruction_set);
+  module.def("recurrence_forward", recurra::recurrence_forward);
+  module.def("recurrence_backward", recurra::recurrence_backward);
+}

@@ -1,0 +1,243 @@
+#include "python/recurrence.h"
+
+#include <vector>
+
+#include "core/scratch.h"
+#include "kernels.h"
+#include "python/tensor.h"
+#include "recurrence/stack.h"
+
+namespace py = pybind11;
+
+namespace recurra {
+namespace {
+
+// Whether a tensor has an outer axis (steps or directions) and a batch axis before its last.
+struct Axes {
+  bool outer, batch;
+
+  Shape shape(Index outer_size, Index batch_size, Index width) const {
+    if (outer && batch) return {outer_size, batch_size, width};
+    if (outer || batch) return {outer ? outer_size : batch_size, width};
+    return {width};
+  }
+
+  View view(const Tensor& tensor) const {
+    const Index* s = tensor.strides;
+    return {tensor.data, tensor.dtype, {outer ? s[0] : 0, batch ? s[outer] : 0, s[outer + batch]}};
+  }
+};
+
+// The sizes of a call, worked out from its description and input, and readers that hold every
+// other tensor to them.
+class Call {
+ public:
+  Call(const Description& description, py::handle input_object, py::handle batch_sizes) {
+    const auto [cell, input_size, hidden_size, proj_size, stacked, bias, bidirectional, batch_first,
+                single_step] = description;
+    // The bounds keep products of widths far from overflow.
+    constexpr Index kMost = Index{1} << 28;
+    require(cell >= 0 && cell <= static_cast<int>(CellKind::kRnnRelu));
+    require(input_size > 0 && hidden_size > 0 && proj_size >= 0 && stacked > 0);
+    require(input_size < kMost && hidden_size < kMost && proj_size < kMost && stacked < kMost);
+    layer.cell = static_cast<CellKind>(cell);
+    require(proj_size == 0 || layer.cell == CellKind::kLstm);
+    require(!single_step || (stacked == 1 && !bidirectional && batch_sizes.is_none()));
+    layer.input_size = input_size;
+    layer.hidden_size = hidden_size;
+    layer.proj_size = proj_size;
+    layer.directions = bidirectional ? 2 : 1;
+    layers = stacked;
+    bias_ = bias;
+
+    Tensor x = read_floats(input_object);
+    layer.dtype = x.dtype;
+    const int rank = x.shape.rank;
+    require(x.shape[rank - 1] == input_size);
+    if (!batch_sizes.is_none()) {
+      require(rank == 2);
+      axes_ = {true, true};
+      read_batch_sizes(batch_sizes, x.shape[0]);
+    } else {
+      axes_ = {!single_step, rank == (single_step ? 2 : 3)};
+      require(rank == 1 + axes_.outer + axes_.batch);
+      transposed = batch_first && rank == 3;
+      if (transposed) {
+        std::swap(x.shape.sizes[0], x.shape.sizes[1]);
+        std::swap(x.strides[0], x.strides[1]);
+      }
+      layer.time.steps = axes_.outer ? x.shape[0] : 1;
+      layer.time.batch = axes_.batch ? x.shape[rank - 2] : 1;
+    }
+    input = sequence_view(x);
+  }
+
+  Call(const Call&) = delete;
+
+  Shape sequence_shape(Index width) const {
+    const Timeline& time = layer.time;
+    return time.offsets ? Shape{time.tokens(), width} : axes_.shape(time.steps, time.batch, width);
+  }
+  Shape output_shape() const { return sequence_shape(layer.directions * layer.state_size()); }
+  Shape state_shape(Index width) const {
+    return axes_.shape(layers * layer.directions, layer.time.batch, width);
+  }
+
+  View output(py::handle object, bool written) const {
+    return object.is_none() ? View{} : sequence_view(expect(object, output_shape(), written));
+  }
+
+  View state(py::handle object, Index width, bool written) const {
+    return object.is_none() ? View{} : axes_.view(expect(object, state_shape(width), written));
+  }
+
+  // A contiguous tensor in the compute dtype, or null for None.
+  void* sums(py::handle object, const Shape& shape, bool written) const {
+    if (object.is_none()) return nullptr;
+    const Tensor tensor = read_floats(object);
+    require(tensor.dtype == compute_dtype(layer.dtype) && tensor.shape == shape);
+    require(tensor.contiguous());
+    if (written) expect_first_write(tensor.data, shape.count() * size_of(tensor.dtype));
+    return tensor.data;
+  }
+
+  void* reserve(py::handle object, bool written) const {
+    require(object.is_none() || layers == 1);
+    return sums(object, {layer.directions, layer.time.tokens(), layer.reserve_size()}, written);
+  }
+
+  std::vector<Weights> weights(const py::list& list) const {
+    return read_weights(list, 0, [&](py::handle object, const Shape& shape) {
+      const Tensor tensor = expect(object, shape, false);
+      require(tensor.contiguous());
+      return tensor.data;
+    });
+  }
+
+  // Takes torch's flat list, from index `at` on, through read(object, expected shape).
+  template <class F>
+  std::vector<Weights> read_weights(const py::list& list, Index at, F&& read) const {
+    const Index count = layers * layer.directions;
+    const Index each = 2 + 2 * bias_ + (layer.proj_size > 0);
+    require(static_cast<Index>(list.size()) == at + count * each);
+    const auto next = [&](const Shape& shape) { return read(py::object(list[at++]), shape); };
+    const Index gates = layer.gate_size(), state = layer.state_size();
+    std::vector<Weights> all(count);
+    for (Index i = 0; i < count; ++i) {
+      all[i].ih = next({gates, i < layer.directions ? layer.input_size : layer.directions * state});
+      all[i].hh = next({gates, state});
+      if (bias_) all[i].bias_ih = next({gates});
+      if (bias_) all[i].bias_hh = next({gates});
+      if (layer.proj_size) all[i].hr = next({state, layer.hidden_size});
+    }
+    return all;
+  }
+
+  bool has_output() const { return axes_.outer; }
+
+  Layer layer;
+  Index layers;
+  View input;
+  bool transposed = false;  // the input is batch-first
+
+ private:
+  Tensor expect(py::handle object, const Shape& shape, bool written) const {
+    const Tensor tensor = read_floats(object);
+    require(tensor.dtype == layer.dtype && tensor.shape == shape);
+    if (written) {
+      require(tensor.contiguous());
+      expect_first_write(tensor.data, shape.count() * size_of(tensor.dtype));
+    }
+    return tensor;
+  }
+
+  View sequence_view(const Tensor& tensor) const {
+    if (!layer.time.offsets) return axes_.view(tensor);
+    return {tensor.data, tensor.dtype, {tensor.strides[0], tensor.strides[0], tensor.strides[1]}};
+  }
+
+  void read_batch_sizes(py::handle object, Index tokens) {
+    const Tensor tensor = read_indices(object);
+    require(tensor.shape.rank == 1);
+    const auto* sizes = reinterpret_cast<const Index*>(tensor.data);
+    const Index steps = tensor.shape[0];
+    offsets_.assign(steps + 1, 0);
+    for (Index t = 0, previous = tokens; t < steps; ++t) {
+      const Index size = sizes[t];
+      require(size > 0 && size <= previous && size <= tokens - offsets_[t]);
+      offsets_[t + 1] = offsets_[t] + size;
+      previous = size;
+    }
+    require(offsets_[steps] == tokens);
+    layer.time = {steps, offsets_[1], offsets_.data()};
+  }
+
+  Axes axes_;
+  bool bias_;
+  std::vector<Index> offsets_;
+};
+
+}  // namespace
+
+py::object recurrence_forward(const Description& description, py::handle input, py::handle h0,
+                              py::handle c0, const py::list& weights, py::handle batch_sizes,
+                              py::handle reserve) try {
+  const Call call(description, input, batch_sizes);
+  const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
+  const bool has_c = shape_of(call.layer.cell).has_c;
+  const py::tuple alive(weights);  // another thread may edit the list while the GIL is released
+  const std::vector<Weights> stack = call.weights(weights);
+  Forward problem;
+  problem.layer = call.layer;
+  problem.input = call.input;
+  problem.h0 = call.state(h0, state, false);
+  problem.c0 = call.state(c0, hidden, false);
+  problem.reserve = call.reserve(reserve, true);
+
+  py::object output = call.has_output() ? new_empty(input, call.output_shape()) : py::none();
+  const py::object hn = new_empty(input, call.state_shape(state));
+  const py::object cn = has_c ? new_empty(input, call.state_shape(hidden)) : py::none();
+  problem.output = call.output(output, true);
+  problem.hn = call.state(hn, state, true);
+  problem.cn = call.state(cn, hidden, true);
+  {
+    const py::gil_scoped_release release;
+    run_stack(problem, stack.data(), call.layers);
+  }
+  if (call.transposed) output = output.attr("transpose_")(0, 1);
+  return py::make_tuple(output, hn, cn);
+} catch (const Declined&) {
+  return py::none();
+}
+
+bool recurrence_backward(const Description& description, py::handle input, const py::list& weights,
+                         py::handle batch_sizes, py::handle reserve, const py::list& incoming,
+                         const py::list& results) try {
+  const Call call(description, input, batch_sizes);
+  require(!reserve.is_none() && !call.transposed && incoming.size() == 3);
+  const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
+  Backward problem;
+  problem.layer = call.layer;
+  problem.input = call.input;
+  problem.reserve = call.reserve(reserve, false);
+  const std::vector<Weights> values = call.weights(weights);
+  const std::vector<Weights> grads = call.read_weights(
+      results, 3, [&](py::handle grad, const Shape& shape) { return call.sums(grad, shape, true); });
+  for (Index d = 0; d < call.layer.directions; ++d) {
+    problem.layer.weights[d] = values[d];
+    problem.grad_weights[d] = grads[d];
+  }
+  problem.grad_output = call.output(incoming[0], false);
+  problem.grad_hn = call.state(incoming[1], state, false);
+  problem.grad_cn = call.state(incoming[2], hidden, false);
+  problem.grad_input = call.sums(results[0], call.sequence_shape(call.layer.input_size), true);
+  problem.grad_h0 = call.state(results[1], state, true);
+  problem.grad_c0 = call.state(results[2], hidden, true);
+  const py::gil_scoped_release release;
+  selected_kernels().recurrence_backward(problem);
+  return true;
+} catch (const Declined&) {
+  return false;
+}
+
+}  // namespace recurra

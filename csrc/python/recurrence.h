@@ -1,0 +1,27 @@
+// The recurrent kernels as Python calls them. Every argument is checked before a pointer is used.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "core/view.h"
+
+namespace recurra {
+
+// cell, input_size, hidden_size, proj_size, layers, bias, bidirectional, batch_first, single_step
+using Description = std::tuple<int, Index, Index, Index, Index, bool, bool, bool, bool>;
+
+// Returns (output, h_n, c_n), or None if an argument cannot be taken as it is. `reserve` is None or
+// a tensor to fill for the backward pass of a single layer.
+pybind11::object recurrence_forward(const Description& description, pybind11::handle input,
+                                    pybind11::handle h0, pybind11::handle c0,
+                                    const pybind11::list& weights, pybind11::handle batch_sizes,
+                                    pybind11::handle reserve);
+
+// `incoming` has the gradients of (output, h_n, c_n), and `results` the tensors to fill with those
+// of (input, h0, c0, *weights); any may be None. Returns whether the arguments could be taken.
+bool recurrence_backward(const Description& description, pybind11::handle input,
+                         const pybind11::list& weights, pybind11::handle batch_sizes,
+                         pybind11::handle reserve, const pybind11::list& incoming,
+                         const pybind11::list& results);
+
+}  // namespace recurra

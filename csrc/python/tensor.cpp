@@ -1,0 +1,128 @@
+#include "python/tensor.h"
+
+#include <stdexcept>
+
+namespace py = pybind11;
+
+namespace recurra {
+namespace {
+
+// The part of DLPack's binary interface, major version 1, that is used here.
+struct DlTensor {
+  void* data;
+  std::int32_t device_type, device_id;
+  std::int32_t rank;
+  std::uint8_t type_code, bits;
+  std::uint16_t lanes;
+  std::int64_t *shape, *strides;
+  std::uint64_t byte_offset;
+};
+
+struct DlExchange {
+  std::uint32_t major, minor;
+  const DlExchange* older;
+  void* unused[3];
+  int (*describe)(void* object, DlTensor* out);
+};
+
+constexpr int kDlCpu = 1;
+constexpr int kDlInt = 0, kDlFloat = 2, kDlBfloat = 4;
+
+const DlExchange* exchange = nullptr;
+PyTypeObject *tensor_type = nullptr, *parameter_type = nullptr;
+PyObject *new_empty_name = nullptr, *is_neg_name = nullptr;
+
+Tensor read(py::handle object, DlTensor& raw) {
+  // A subclass may give its memory another meaning, or have none.
+  require(Py_TYPE(object.ptr()) == tensor_type || Py_TYPE(object.ptr()) == parameter_type);
+  if (exchange->describe(object.ptr(), &raw) != 0) {
+    PyErr_Clear();
+    throw Declined{};
+  }
+  require(raw.device_type == kDlCpu && raw.data && raw.lanes == 1);
+  require(raw.rank >= 1 && raw.rank <= 3 && raw.strides);
+  Tensor tensor;
+  tensor.data = static_cast<char*>(raw.data) + raw.byte_offset;
+  tensor.shape.rank = raw.rank;
+  for (int axis = 0; axis < raw.rank; ++axis) {
+    require(raw.shape[axis] > 0);
+    tensor.shape.sizes[axis] = raw.shape[axis];
+    tensor.strides[axis] = raw.strides[axis];
+  }
+  // DLPack does not show torch's lazy negation, which the imaginary part of a conjugate has.
+  const int last = raw.rank - 1;
+  if (raw.strides[last] != 1 || raw.shape[last] == 1) {
+    require(object.attr(py::handle(is_neg_name))().ptr() == Py_False);
+  }
+  return tensor;
+}
+
+}  // namespace
+
+Index Shape::count() const {
+  Index count = 1;
+  for (int axis = 0; axis < rank; ++axis) count *= sizes[axis];
+  return count;
+}
+
+bool Shape::operator==(const Shape& other) const {
+  return rank == other.rank && sizes[0] == other[0] && sizes[1] == other[1] && sizes[2] == other[2];
+}
+
+bool Tensor::contiguous() const {
+  Index expected = 1;
+  for (int axis = shape.rank - 1; axis >= 0; --axis) {
+    if (shape[axis] != 1 && strides[axis] != expected) return false;
+    expected *= shape[axis];
+  }
+  return true;
+}
+
+void set_tensor_types(py::handle tensor, py::handle parameter) {
+  const py::object capsule = tensor.attr("__dlpack_c_exchange_api__");
+  auto* table =
+      static_cast<const DlExchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (!table) throw py::error_already_set();
+  while (table && table->major != 1) table = table->older;
+  if (!table || !table->describe) throw std::runtime_error("torch does not offer DLPack 1");
+  exchange = table;
+  new_empty_name = PyUnicode_InternFromString("new_empty");
+  is_neg_name = PyUnicode_InternFromString("is_neg");
+  tensor_type = reinterpret_cast<PyTypeObject*>(tensor.inc_ref().ptr());
+  parameter_type = reinterpret_cast<PyTypeObject*>(parameter.inc_ref().ptr());
+}
+
+Tensor read_floats(py::handle object) {
+  DlTensor raw;
+  Tensor tensor = read(object, raw);
+  if (raw.type_code == kDlBfloat && raw.bits == 16) {
+    tensor.dtype = Dtype::kBfloat16;
+  } else {
+    require(raw.type_code == kDlFloat && (raw.bits == 16 || raw.bits == 32 || raw.bits == 64));
+    tensor.dtype = raw.bits == 32   ? Dtype::kFloat32
+                   : raw.bits == 64 ? Dtype::kFloat64
+                                    : Dtype::kFloat16;
+  }
+  return tensor;
+}
+
+Tensor read_indices(py::handle object) {
+  DlTensor raw;
+  const Tensor tensor = read(object, raw);
+  require(raw.type_code == kDlInt && raw.bits == 64 && tensor.contiguous());
+  return tensor;
+}
+
+py::object new_empty(py::handle like, const Shape& shape) {
+  py::object sizes[3];
+  PyObject* arguments[4] = {like.ptr()};
+  for (int axis = 0; axis < shape.rank; ++axis) {
+    sizes[axis] = py::int_(shape[axis]);
+    arguments[axis + 1] = sizes[axis].ptr();
+  }
+  PyObject* result = PyObject_VectorcallMethod(new_empty_name, arguments, shape.rank + 1, nullptr);
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+}  // namespace recurra

@@ -1,0 +1,314 @@
+// The backward time loop. With dX and dR the gradients of the two products that a cell is given:
+//
+//   each step:   (dX, dR, dh, dc) = cell'(dh + d_output, dc);   dh += dR W_hh
+//   each chunk:  d_input = dX W_ih;   dW_ih += dX^T x;   dW_hh += dR^T h
+//
+// Teams and slices are those of plan.h. Only a chunk's dX and dR ever exist. Each group of
+// sequences sums weight gradients of its own, and these are added in a fixed order at the end.
+#pragma once
+
+#include "core/threads.h"
+#include "recurrence/cells.h"
+#include "recurrence/plan.h"
+#include "recurrence/products.h"
+
+namespace recurra::RECURRA_ISA {
+
+template <class Cell, class T>
+class BackwardLoop {
+ public:
+  explicit BackwardLoop(const Backward& problem)
+      : p_(problem),
+        layer_(problem.layer),
+        plan_(make_plan(layer_, Pass::kBackward, thread_count())) {}
+
+  void run() {
+    grad_input_[0] = static_cast<T*>(p_.grad_input);
+    if (p_.grad_input && layer_.directions == 2) grad_input_[1] = scratch_.take<T>(input_count());
+    const Index count = layer_.directions * plan_.groups;
+    Team* teams = scratch_.make<Team>(count);
+    for (Index i = 0; i < count; ++i) set_up(teams[i], i / plan_.groups, i % plan_.groups);
+    run_teams(count, plan_.slices, plan_.threads,
+              scratch_.make<SliceProgress>(count * plan_.slices),
+              [&](Index team, Member& member) { loop(teams[team], member); });
+    if (plan_.groups == 1 && !grad_input_[1]) return;
+    parallel(plan_.threads, [&](Range parts) {
+      for (Index part = parts.begin; part < parts.end; ++part) add_up(teams, part);
+    });
+  }
+
+ private:
+  static constexpr CellShape kShape = shape_of(Cell::kKind);
+
+  struct Slice {
+    Range units, outputs, inputs;  // its columns of c, of h and of the input
+    Range gates;                   // its rows of the weight gradients
+    BackwardProduct<T> ih, hh, hr;
+    Rows<T> dx;  // for the chunk
+  };
+
+  struct Team {
+    Index direction;
+    Walk walk;
+    Slice* slices;
+    Weights grads;
+    Rows<T> dh, dc, d_unprojected;
+    // For the chunk:
+    Rows<T> dx_gates, dh_gates, d_projected, unprojected;
+    Right<T> x, old_h;
+  };
+
+  Index input_count() const { return layer_.time.tokens() * layer_.input_size; }
+
+  // Calls f(member of Weights, its number of elements).
+  template <class F>
+  void for_weights(F&& f) const {
+    f(&Weights::ih, layer_.gate_size() * layer_.input_size);
+    f(&Weights::hh, layer_.gate_size() * layer_.state_size());
+    f(&Weights::bias_ih, layer_.gate_size());
+    f(&Weights::bias_hh, layer_.gate_size());
+    f(&Weights::hr, layer_.proj_size * layer_.hidden_size);
+  }
+
+  void set_up(Team& team, Index direction, Index group) {
+    const Index hidden = layer_.hidden_size, state = layer_.state_size();
+    const Index gates = layer_.gate_size(), input = layer_.input_size, chunk = plan_.chunk_tokens;
+    team.direction = direction;
+    team.walk = Walk(layer_.time, group, plan_.groups, direction == 0);
+    team.grads = p_.grad_weights[direction];
+    for_weights([&](auto member, Index count) {
+      if (group > 0 && team.grads.*member) team.grads.*member = scratch_.take<T>(count);
+    });
+
+    const Index rows = team.walk.rows();
+    team.dh = take_rows<T>(scratch_, rows, state);
+    if (kShape.has_c) team.dc = take_rows<T>(scratch_, rows, hidden);
+    team.dx_gates = take_rows<T>(scratch_, chunk, gates);
+    team.dh_gates = Cell::kSumsGates ? team.dx_gates : take_rows<T>(scratch_, chunk, gates);
+    if (layer_.proj_size) {
+      team.d_unprojected = take_rows<T>(scratch_, rows, hidden);
+      team.d_projected = take_rows<T>(scratch_, chunk, state);
+      team.unprojected = take_rows<T>(scratch_, chunk, hidden);
+    }
+    const auto take_right = [&](Index columns) {
+      return Right<T>{scratch_.take<T>(Right<T>::packed_size(chunk, columns)), columns, chunk};
+    };
+    if (team.grads.ih) team.x = take_right(input);
+    if (team.grads.hh) team.old_h = take_right(state);
+
+    const Weights& w = layer_.weights[direction];
+    team.slices = scratch_.make<Slice>(plan_.slices);
+    for (Index i = 0; i < plan_.slices; ++i) {
+      Slice& slice = team.slices[i];
+      slice.units = share(hidden, i, plan_.slices, kUnitGrain);
+      slice.outputs = share(state, i, plan_.slices, kUnitGrain);
+      slice.inputs = share(input, i, plan_.slices, kUnitGrain);
+      slice.gates = share(gates, i, plan_.slices, kUnitGrain);
+      slice.hh = {scratch_, {w.hh, layer_.dtype, gates, state}, slice.outputs, plan_.pack};
+      if (w.hr) slice.hr = {scratch_, {w.hr, layer_.dtype, state, hidden}, slice.units, plan_.pack};
+      if (!p_.grad_input) continue;
+      slice.ih = {scratch_, {w.ih, layer_.dtype, gates, input}, slice.inputs, plan_.pack};
+      slice.dx = take_rows<T>(scratch_, chunk, slice.inputs.size());
+    }
+  }
+
+  void loop(const Team& team, Member& member) const {
+    const Walk& walk = team.walk;
+    bool first = true;
+    for (Chunk chunk = walk.next({}, plan_.chunk_tokens), next; chunk.tokens; chunk = next) {
+      Index token = 0, previous_rows = 0;
+      for (Index step = chunk.steps.begin; step < chunk.steps.end; ++step) {
+        const Index rows = walk.active(step);
+        member.phase([&](Index i) {
+          const Slice& slice = team.slices[i];
+          if (token == 0) {
+            if (first) start(team, slice);
+            gather(team, chunk, share(chunk.tokens, i, plan_.slices));
+          } else {
+            carry(team, slice, token - previous_rows, previous_rows);
+          }
+          add_grad_output(team, slice, step, token, rows);
+          if (!layer_.proj_size) retreat(team, slice, step, token, rows, team.dh);
+        });
+        if (layer_.proj_size) {
+          member.phase([&](Index i) {
+            const Slice& slice = team.slices[i];
+            slice.hr.apply(rows, team.d_projected.at(token),
+                           team.d_unprojected.at(0, slice.units.begin));
+            retreat(team, slice, step, token, rows, team.d_unprojected);
+          });
+        }
+        token += rows;
+        previous_rows = rows;
+      }
+      next = walk.next(chunk, plan_.chunk_tokens);
+      member.phase([&](Index i) {
+        const Slice& slice = team.slices[i];
+        if (next.tokens || p_.grad_h0) carry(team, slice, token - previous_rows, previous_rows);
+        input_gradient(team, slice, chunk);
+        weight_gradients(team, slice, chunk.tokens, first);
+        if (!next.tokens) finish(team, slice);
+      });
+      first = false;
+    }
+  }
+
+  void start(const Team& team, const Slice& slice) const {
+    slice.ih.prepare();
+    slice.hh.prepare();
+    slice.hr.prepare();
+    for (Index row = 0; row < team.walk.rows(); ++row) {
+      const Index sequence = team.walk.sequence(row);
+      load_or_zero(team.dh[row], p_.grad_hn, team.direction, sequence, slice.outputs);
+      if (kShape.has_c) {
+        load_or_zero(team.dc[row], p_.grad_cn, team.direction, sequence, slice.units);
+      }
+    }
+  }
+
+  void finish(const Team& team, const Slice& slice) const {
+    const auto store_state = [&](const View& to, Rows<T> from, Range columns) {
+      for (Index row = 0; to && row < team.walk.rows(); ++row) {
+        store_row(to.row(team.direction, team.walk.sequence(row), columns.begin),
+                  from[row] + columns.begin, columns.size());
+      }
+    };
+    store_state(p_.grad_h0, team.dh, slice.outputs);
+    if (kShape.has_c) store_state(p_.grad_c0, team.dc, slice.units);
+  }
+
+  const T* reserve_row(const Team& team, Index step, Index row) const {
+    const Index token = team.direction * layer_.time.tokens() + team.walk.token(step, row);
+    return static_cast<const T*>(p_.reserve) + token * layer_.reserve_size();
+  }
+
+  // Packs the right-hand sides of the weight gradients.
+  void gather(const Team& team, const Chunk& chunk, Range tokens) const {
+    const Walk& walk = team.walk;
+    walk.for_tokens(chunk, tokens, [&](Index token, Index step, Index row) {
+      if (team.x.data) team.x.set_row(token, p_.input.row(walk.position(step), walk.sequence(row)));
+      if (team.old_h.data) {
+        team.old_h.set_row(token, as_row(reserve_row(team, step, row) + layer_.saved_size()));
+      }
+    });
+  }
+
+  // Takes dh through W_hh, for the step whose tokens begin at `token`.
+  void carry(const Team& team, const Slice& slice, Index token, Index rows) const {
+    const Rows<T> dh = team.dh.at(0, slice.outputs.begin);
+    slice.hh.apply(rows, team.dh_gates.at(token), dh, Cell::kReadsH ? dh : Rows<T>{});
+  }
+
+  void add_grad_output(const Team& team, const Slice& slice, Index step, Index token,
+                       Index rows) const {
+    const Index column = slice.outputs.begin, count = slice.outputs.size();
+    const Index output_column = team.direction * layer_.state_size() + column;
+    const Index position = team.walk.position(step);
+    for (Index row = 0; row < rows; ++row) {
+      T* dh = team.dh[row] + column;
+      if (p_.grad_output) {
+        add_row(dh, p_.grad_output.row(position, team.walk.sequence(row), output_column), count);
+      }
+      if (layer_.proj_size) load_row(team.d_projected[token + row] + column, as_row(dh), count);
+    }
+  }
+
+  // The cell's derivative. `d_cell` is the gradient of the h that the cell itself gave.
+  void retreat(const Team& team, const Slice& slice, Index step, Index token, Index rows,
+               Rows<T> d_cell) const {
+    const Index hidden = layer_.hidden_size, unit = slice.units.begin;
+    for (Index row = 0; row < rows; ++row) {
+      const T* saved = reserve_row(team, step, row) + unit;
+      T* dh = d_cell[row] + unit;
+      T* dc = kShape.has_c ? team.dc[row] + unit : nullptr;
+      T* dx = team.dx_gates[token + row] + unit;
+      T* dr = team.dh_gates[token + row] + unit;
+      T* unprojected = layer_.proj_size ? team.unprojected[token + row] + unit : nullptr;
+      for_vectors<T>(slice.units.size(), [=](Index at, Index lanes) RECURRA_INLINE_LAMBDA {
+        StepGradient<Vec<T>, Cell::kKind> s;
+        RECURRA_UNROLL
+        for (int i = 0; i < kShape.saved; ++i) s.saved[i] = load(saved + i * hidden + at, lanes);
+        s.h = Cell::kReadsH ? load(saved + kShape.saved * hidden + at, lanes) : Vec<T>{};
+        s.dh = load(dh + at);
+        if constexpr (kShape.has_c) s.dc = load(dc + at);
+        Cell::backward(s);
+        RECURRA_UNROLL
+        for (int gate = 0; gate < kShape.gates; ++gate) {
+          store(dx + gate * hidden + at, s.dx[gate], lanes);
+          if constexpr (!Cell::kSumsGates) store(dr + gate * hidden + at, s.dr[gate], lanes);
+        }
+        if constexpr (Cell::kReadsH) store(dh + at, s.dh);
+        if constexpr (kShape.has_c) store(dc + at, s.dc);
+        if (unprojected) store(unprojected + at, s.h);
+      });
+    }
+  }
+
+  void input_gradient(const Team& team, const Slice& slice, const Chunk& chunk) const {
+    if (!p_.grad_input) return;
+    slice.ih.apply(chunk.tokens, team.dx_gates, slice.dx);
+    const Rows<T> to{grad_input_[team.direction] + slice.inputs.begin, layer_.input_size};
+    team.walk.for_tokens(chunk, {0, chunk.tokens}, [&](Index token, Index step, Index row) {
+      store_row(as_row(to[team.walk.token(step, row)]), slice.dx[token], slice.inputs.size());
+    });
+  }
+
+  void weight_gradients(const Team& team, const Slice& slice, Index tokens, bool first) const {
+    const auto weight = [&](void* grad, Range rows, Rows<T> left, const Right<T>& right) {
+      if (!grad) return;
+      const Rows<T> sum = Rows<T>{static_cast<T*>(grad), right.columns}.at(rows.begin);
+      gemm(rows.size(), tokens, left.at(0, rows.begin).transposed(), right, sum,
+           first ? Rows<T>{} : sum);
+    };
+    weight(team.grads.ih, slice.gates, team.dx_gates, team.x);
+    weight(team.grads.hh, slice.gates, team.dh_gates, team.old_h);
+    weight(team.grads.hr, slice.outputs, team.d_projected,
+           {team.unprojected.data, layer_.hidden_size, tokens, team.unprojected.stride});
+
+    const auto bias = [&](void* grad, Rows<T> gates) {
+      if (!grad) return;
+      const T one = 1;
+      const Index begin = slice.gates.begin;
+      const Rows<T> sum{static_cast<T*>(grad) + begin, 0};
+      gemm(1, tokens, Left<T>{&one, 0, 0},
+           {gates.data + begin, slice.gates.size(), tokens, gates.stride}, sum,
+           first ? Rows<T>{} : sum);
+    };
+    bias(team.grads.bias_ih, team.dx_gates);
+    if (Cell::kSumsGates && team.grads.bias_ih && team.grads.bias_hh) {
+      std::memcpy(static_cast<T*>(team.grads.bias_hh) + slice.gates.begin,
+                  static_cast<T*>(team.grads.bias_ih) + slice.gates.begin,
+                  slice.gates.size() * sizeof(T));
+    } else {
+      bias(team.grads.bias_hh, team.dh_gates);
+    }
+  }
+
+  // One thread's part of adding the groups' weight gradients, and the directions' input gradients.
+  void add_up(const Team* teams, Index part) const {
+    const auto add = [&](void* sum, const void* term, Index count) {
+      const Range range = share(count, part, plan_.threads, kUnitGrain);
+      T* to = static_cast<T*>(sum) + range.begin;
+      const T* from = static_cast<const T*>(term) + range.begin;
+      for_vectors<T>(range.size(), [=](Index at, Index lanes) RECURRA_INLINE_LAMBDA {
+        store(to + at, load(to + at, lanes) + load(from + at, lanes), lanes);
+      });
+    };
+    if (grad_input_[1]) add(grad_input_[0], grad_input_[1], input_count());
+    for (Index i = 0; i < layer_.directions * plan_.groups; ++i) {
+      if (i % plan_.groups == 0) continue;
+      const Weights &sum = p_.grad_weights[teams[i].direction], &term = teams[i].grads;
+      for_weights([&](auto member, Index count) {
+        if (term.*member) add(sum.*member, term.*member, count);
+      });
+    }
+  }
+
+  const Backward& p_;
+  const Layer& layer_;
+  const Plan plan_;
+  Scratch scratch_;
+  T* grad_input_[2] = {nullptr, nullptr};
+};
+
+}  // namespace recurra::RECURRA_ISA

@@ -1,0 +1,212 @@
+// The forward time loop:  (h, c) = cell(W_ih x + b_ih, W_hh h + b_hh, h, c);  h = W_hr h.
+//
+// A team owns one direction of a group of sequences; each of its slices owns all the gates of a
+// range of units (see plan.h). The input product runs a chunk of steps ahead, so that its results
+// are still in cache when they are used.
+#pragma once
+
+#include "core/threads.h"
+#include "recurrence/cells.h"
+#include "recurrence/plan.h"
+#include "recurrence/products.h"
+
+namespace recurra::RECURRA_ISA {
+
+template <class Cell, class T>
+class ForwardLoop {
+ public:
+  explicit ForwardLoop(const Forward& problem)
+      : p_(problem),
+        layer_(problem.layer),
+        plan_(make_plan(layer_, Pass::kForward, thread_count())) {}
+
+  void run() {
+    const Index count = layer_.directions * plan_.groups;
+    Team* teams = scratch_.make<Team>(count);
+    for (Index i = 0; i < count; ++i) set_up(teams[i], i / plan_.groups, i % plan_.groups);
+    run_teams(count, plan_.slices, plan_.threads,
+              scratch_.make<SliceProgress>(count * plan_.slices),
+              [&](Index team, Member& member) { loop(teams[team], member); });
+  }
+
+ private:
+  static constexpr CellShape kShape = shape_of(Cell::kKind);
+
+  struct Slice {
+    Range units, outputs;  // its columns of c, and of h
+    ForwardProduct<T> ih, hh, hr;
+    Rows<T> x_gates;  // for the chunk
+    Rows<T> h_gates;  // for one strip of one block of rows
+  };
+
+  struct Team {
+    Index direction;
+    Walk walk;
+    Slice* slices;
+    Rows<T> x;     // the chunk's inputs
+    Rows<T> h[2];  // a step reads one and writes the other
+    Rows<T> c, unprojected;
+  };
+
+  void set_up(Team& team, Index direction, Index group) {
+    const Index hidden = layer_.hidden_size, state = layer_.state_size();
+    team.direction = direction;
+    team.walk = Walk(layer_.time, group, plan_.groups, direction == 1);
+    const Index rows = team.walk.rows();
+    team.x = take_rows<T>(scratch_, plan_.chunk_tokens, layer_.input_size);
+    for (Rows<T>& h : team.h) h = take_rows<T>(scratch_, rows, state);
+    if (kShape.has_c) team.c = take_rows<T>(scratch_, rows, hidden);
+    if (layer_.proj_size) team.unprojected = take_rows<T>(scratch_, rows, hidden);
+
+    const Weights& w = layer_.weights[direction];
+    const Matrix ih{w.ih, layer_.dtype, layer_.gate_size(), layer_.input_size};
+    const Matrix hh{w.hh, layer_.dtype, layer_.gate_size(), state};
+    const Matrix hr{w.hr, layer_.dtype, state, hidden};
+    team.slices = scratch_.make<Slice>(plan_.slices);
+    for (Index i = 0; i < plan_.slices; ++i) {
+      Slice& slice = team.slices[i];
+      slice.units = share(hidden, i, plan_.slices, kUnitGrain);
+      slice.outputs = share(state, i, plan_.slices, kUnitGrain);
+      slice.ih = {scratch_, ih, w.bias_ih, kShape.gates, slice.units, plan_.pack};
+      slice.hh = {scratch_, hh, w.bias_hh, kShape.gates, slice.units, plan_.pack};
+      if (w.hr) slice.hr = {scratch_, hr, nullptr, 1, slice.outputs, plan_.pack};
+      slice.x_gates = take_rows<T>(scratch_, plan_.chunk_tokens, slice.ih.columns());
+      slice.h_gates = take_rows<T>(scratch_, smaller(rows, kBlockRows),
+                                   kShape.gates * smaller(kStripUnits, slice.units.size()));
+    }
+  }
+
+  void loop(const Team& team, Member& member) const {
+    const Walk& walk = team.walk;
+    bool first = true;
+    for (Chunk chunk; (chunk = walk.next(chunk, plan_.chunk_tokens)).tokens; first = false) {
+      member.phase([&](Index i) {
+        if (first) start(team, team.slices[i]);
+        gather(team, chunk, share(chunk.tokens, i, plan_.slices));
+      });
+      for (Index step = chunk.steps.begin, token = 0; step < chunk.steps.end; ++step) {
+        const Index rows = walk.active(step);
+        member.phase([&](Index i) {
+          const Slice& slice = team.slices[i];
+          if (token == 0) {
+            slice.ih.apply(chunk.tokens, team.x, {0, slice.units.size()}, slice.x_gates);
+          }
+          advance(team, slice, step, rows, slice.x_gates.at(token));
+          if (!layer_.proj_size) emit(team, slice, step, rows);
+        });
+        if (layer_.proj_size) {
+          member.phase([&](Index i) {
+            const Slice& slice = team.slices[i];
+            slice.hr.apply(rows, team.unprojected, {0, slice.outputs.size()},
+                           team.h[~step & 1].at(0, slice.outputs.begin));
+            emit(team, slice, step, rows);
+          });
+        }
+        token += rows;
+      }
+    }
+  }
+
+  void start(const Team& team, const Slice& slice) const {
+    slice.ih.prepare();
+    slice.hh.prepare();
+    slice.hr.prepare();
+    for (Index row = 0; row < team.walk.rows(); ++row) {
+      const Index sequence = team.walk.sequence(row);
+      // Into both, because in reverse a sequence may join at any step.
+      for (const Rows<T>& h : team.h) {
+        load_or_zero(h[row], p_.h0, team.direction, sequence, slice.outputs);
+      }
+      if (kShape.has_c) load_or_zero(team.c[row], p_.c0, team.direction, sequence, slice.units);
+    }
+  }
+
+  void gather(const Team& team, const Chunk& chunk, Range tokens) const {
+    const Walk& walk = team.walk;
+    walk.for_tokens(chunk, tokens, [&](Index token, Index step, Index row) {
+      load_row(team.x[token], p_.input.row(walk.position(step), walk.sequence(row)),
+               layer_.input_size);
+    });
+  }
+
+  T* reserve_row(const Team& team, Index step, Index row) const {
+    const Index token = team.direction * layer_.time.tokens() + team.walk.token(step, row);
+    return static_cast<T*>(p_.reserve) + token * layer_.reserve_size();
+  }
+
+  // The recurrent product and the cell, strip by strip.
+  void advance(const Team& team, const Slice& slice, Index step, Index rows,
+               Rows<T> x_gates) const {
+    const Rows<T> old_h = team.h[step & 1];
+    const Rows<T> new_h = layer_.proj_size ? team.unprojected : team.h[~step & 1];
+    const Index strips = ceil_div(slice.units.size(), kStripUnits);
+    for (Index first = 0; first < rows; first += kBlockRows) {
+      const Index block = smaller(kBlockRows, rows - first);
+      for (Index i = 0; i < strips; ++i) {
+        // Back and forth: weights that overflow the cache are met again while some are still in it.
+        const Index begin = (step & 1 ? strips - 1 - i : i) * kStripUnits;
+        const Range strip{begin, smaller(begin + kStripUnits, slice.units.size())};
+        slice.hh.apply(block, old_h.at(first), strip, slice.h_gates);
+        const Index unit = slice.units.begin + begin;
+        for (Index row = first; row < first + block; ++row) {
+          apply_cell(strip.size(), x_gates[row] + begin * kShape.gates, slice.h_gates[row - first],
+                     Cell::kReadsH ? old_h[row] + unit : nullptr, new_h[row] + unit,
+                     kShape.has_c ? team.c[row] + unit : nullptr,
+                     p_.reserve ? reserve_row(team, step, row) + unit : nullptr);
+        }
+      }
+    }
+  }
+
+  RECURRA_INLINE void apply_cell(Index units, const T* x_gates, const T* h_gates, const T* old_h,
+                                 T* new_h, T* c, T* saved) const {
+    const Index hidden = layer_.hidden_size;
+    for (Index at = 0; at < units; at += kLanes<T>) {
+      Step<Vec<T>, Cell::kKind> s;
+      RECURRA_UNROLL
+      for (int gate = 0; gate < kShape.gates; ++gate) {
+        s.x[gate] = load(x_gates + gate * units + at);
+        s.r[gate] = load(h_gates + gate * units + at);
+      }
+      if constexpr (Cell::kReadsH) s.h = load(old_h + at);
+      if constexpr (kShape.has_c) s.c = load(c + at);
+      Cell::forward(s);
+      store(new_h + at, s.h);
+      if constexpr (kShape.has_c) store(c + at, s.c);
+      if (!saved) continue;
+      RECURRA_UNROLL
+      for (int i = 0; i < kShape.saved; ++i) store(saved + i * hidden + at, s.saved[i], units - at);
+    }
+  }
+
+  // Writes the step's output, and the final state of the sequences that end here.
+  void emit(const Team& team, const Slice& slice, Index step, Index rows) const {
+    const Walk& walk = team.walk;
+    const Index column = slice.outputs.begin, count = slice.outputs.size();
+    const Index output_column = team.direction * layer_.state_size() + column;
+    const Index position = walk.position(step), continuing = walk.active(step + 1);
+    for (Index row = 0; row < rows; ++row) {
+      const Index sequence = walk.sequence(row);
+      const T* h = team.h[~step & 1][row] + column;
+      if (p_.output) store_row(p_.output.row(position, sequence, output_column), h, count);
+      if (p_.reserve) {
+        T* saved_h = reserve_row(team, step, row) + layer_.saved_size() + column;
+        store_row(as_row(saved_h), team.h[step & 1][row] + column, count);
+      }
+      if (row < continuing) continue;
+      store_row(p_.hn.row(team.direction, sequence, column), h, count);
+      if (kShape.has_c) {
+        const Index unit = slice.units.begin;
+        store_row(p_.cn.row(team.direction, sequence, unit), team.c[row] + unit,
+                  slice.units.size());
+      }
+    }
+  }
+
+  const Forward& p_;
+  const Layer& layer_;
+  const Plan plan_;
+  Scratch scratch_;
+};
+
+}  // namespace recurra::RECURRA_ISA

@@ -1,0 +1,159 @@
+// A slice's products with a weight matrix, packed for the call or read in place.
+#pragma once
+
+#include "core/scratch.h"
+#include "simd/dots.h"
+#include "simd/gemm.h"
+
+namespace recurra::RECURRA_ISA {
+
+// Units whose gates are computed together, and then used while they are in the level-1 cache.
+constexpr Index kStripUnits = 64;
+
+template <class T>
+Rows<T> take_rows(Scratch& scratch, Index rows, Index columns) {
+  const Index stride = padded<T>(columns);
+  return {scratch.take<T>(rows * stride + kLanes<T>), stride};
+}
+
+// A contiguous matrix in a tensor's dtype.
+struct Matrix {
+  void* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  Index rows = 0, columns = 0;
+
+  Row row(Index index) const {
+    return Row{static_cast<char*>(data), dtype, 1}.from(index * columns);
+  }
+};
+
+// A W^T + bias for a range of units, where W has `gates` blocks of rows with a row for each unit.
+// Results come strip by strip, and within a strip gate by gate, without gaps.
+template <class T>
+class ForwardProduct {
+ public:
+  ForwardProduct() = default;
+
+  ForwardProduct(Scratch& scratch, Matrix weight, void* bias, Index gates, Range units, bool pack)
+      : weight_(weight), bias_source_{bias, weight.dtype, 1, 0}, gates_(gates), units_(units) {
+    if (bias) bias_ = scratch.take<T>(columns() + kLanes<T>);
+    if (pack) {
+      const Index depth = weight.columns;
+      packed_ = {scratch.take<T>(Right<T>::packed_size(depth, columns())), columns(), depth};
+    }
+  }
+
+  Index columns() const { return gates_ * units_.size(); }
+
+  // Must precede apply(), on the thread that is to keep the weights in its cache.
+  void prepare() const {
+    if (bias_) {
+      for_runs({0, units_.size()}, [&](Index column, Index row, Index count) {
+        load_row(bias_ + column, bias_source_.row(0).from(row), count);
+      });
+    }
+    if (packed_.data) with_stored<T>(weight_.data, weight_.dtype, [&](auto* w) { pack(w); });
+  }
+
+  // `strips` counts units from the slice's first, and begins at a multiple of kStripUnits.
+  void apply(Index rows, Rows<T> a, Range strips, Rows<T> c) const {
+    const Index first = strips.begin * gates_, depth = weight_.columns;
+    if (packed_.data) {
+      const Rows<T> bias{bias_ ? bias_ + first : nullptr, 0};
+      return gemm(rows, depth, a.left(), packed_.slice({first, strips.end * gates_}), c, bias);
+    }
+    with_stored<T>(weight_.data, weight_.dtype, [&](const auto* w) {
+      for_runs(strips, [&](Index column, Index row, Index count) {
+        dots(rows, a, w + row * depth, count, depth, bias_ ? bias_ + column : nullptr,
+             c.at(0, column - first));
+      });
+    });
+  }
+
+ private:
+  // Calls f(column, row of W, count) for each gate of each strip, in order.
+  template <class F>
+  void for_runs(Range strips, F&& f) const {
+    const Index gate_rows = weight_.rows / gates_;
+    for (Index unit = strips.begin; unit < strips.end; unit += kStripUnits) {
+      const Index count = smaller(kStripUnits, strips.end - unit);
+      for (Index gate = 0; gate < gates_; ++gate) {
+        f(unit * gates_ + gate * count, gate * gate_rows + units_.begin + unit, count);
+      }
+    }
+  }
+
+  template <class Stored>
+  void pack(const Stored* w) const {
+    const Stored* rows[kLanes<T>];
+    Index done = 0, waiting = 0;
+    for_runs({0, units_.size()}, [&](Index, Index row, Index count) {
+      for (Index i = 0; i < count; ++i) {
+        rows[waiting++] = w + (row + i) * weight_.columns;
+        if (waiting < kLanes<T> && done + waiting < columns()) continue;
+        for (Index j = waiting; j < kLanes<T>; ++j) rows[j] = rows[0];
+        pack_vector(rows, done);
+        done += waiting;
+        waiting = 0;
+      }
+    });
+  }
+
+  // Turns a vector's worth of rows of W into columns of the packed matrix.
+  template <class Stored>
+  void pack_vector(const Stored* const* rows, Index column) const {
+    const Index within = column % kPanel<T>;
+    const Rows<T> to = packed_.panel(column - within).at(0, within);
+    for_vectors<T>(weight_.columns, [&](Index k, Index lanes) RECURRA_INLINE_LAMBDA {
+      Vec<T> square[kLanes<T>];
+      RECURRA_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) square[i] = load_as<T>(rows[i] + k, lanes);
+      transpose(square);
+      RECURRA_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) {
+        if (i < lanes) store(to[k + i], square[i]);
+      }
+    });
+  }
+
+  Matrix weight_, bias_source_;
+  Index gates_ = 1;
+  Range units_;
+  T* bias_ = nullptr;
+  Right<T> packed_;
+};
+
+// A W[:, columns] + init.
+template <class T>
+class BackwardProduct {
+ public:
+  BackwardProduct() = default;
+
+  BackwardProduct(Scratch& scratch, Matrix weight, Range columns, bool pack)
+      : weight_(weight), first_(columns.begin) {
+    const Index count = columns.size();
+    if (pack || size_of(weight.dtype) != sizeof(T) || count % kLanes<T>) {
+      right_ = {scratch.take<T>(Right<T>::packed_size(weight.rows, count)), count, weight.rows};
+    } else {
+      right_ = {static_cast<T*>(weight.data) + first_, count, weight.rows, weight.columns};
+    }
+  }
+
+  void prepare() const {
+    if (right_.stride) return;
+    for (Index row = 0; row < weight_.rows; ++row) {
+      right_.set_row(row, weight_.row(row).from(first_));
+    }
+  }
+
+  void apply(Index rows, Rows<T> a, Rows<T> c, Rows<T> init = {}) const {
+    gemm(rows, weight_.rows, a.left(), right_, c, init);
+  }
+
+ private:
+  Matrix weight_;
+  Index first_ = 0;
+  Right<T> right_;
+};
+
+}  // namespace recurra::RECURRA_ISA

@@ -1,0 +1,83 @@
+// Activations on vectors. They are right to a few ulps, saturate exactly, and keep NaN.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace recurra::RECURRA_ISA {
+
+// exp(x) = scale * (1 + rest), with scale a power of two.
+template <class V>
+struct Exponential {
+  V scale, rest;
+};
+
+constexpr double inverse_factorial(int n) { return n <= 1 ? 1.0 : inverse_factorial(n - 1) / n; }
+
+// The sum of r^(n - From) / n! for n from From to To.
+template <int From, int To, class V>
+RECURRA_INLINE V taylor(V r) {
+  constexpr auto coefficient = static_cast<Lane<V>>(inverse_factorial(From));
+  if constexpr (From == To) {
+    return splat(coefficient);
+  } else {
+    return taylor<From + 1, To>(r) * r + coefficient;
+  }
+}
+
+// x must lie between the logarithms of the smallest normal number and of 1.4 times the largest.
+template <class V>
+RECURRA_INLINE Exponential<V> exponential(V x) {
+  using T = Lane<V>;
+  constexpr bool single = sizeof(T) == 4;
+  constexpr int mantissa = single ? 23 : 52;
+  // Adding this rounds to an integer and leaves it, with the exponent's bias, in the low bits.
+  constexpr T shifter = T(3) * T(std::int64_t{1} << (mantissa - 1)) + (single ? 127 : 1023);
+  // ln 2 in two parts, the first short enough for its multiples to be exact.
+  constexpr T ln2_high = single ? 0x1.62e4p-1 : 0x1.62e42feep-1;
+  constexpr T ln2_low = single ? 1.4286068203094172e-6 : 1.9082149292705877e-10;
+  const V shifted = x * T(1.4426950408889634) + shifter;
+  const V n = shifted - shifter;
+  const V r = x - n * ln2_high - n * ln2_low;
+  const V scale = bit_cast<V>(bit_cast<Bits<T>>(shifted) << mantissa);
+  return {scale, r * r * taylor<2, single ? 7 : 13>(r) + r};
+}
+
+template <class V>
+RECURRA_INLINE V clamp(V x, Lane<V> low, Lane<V> high) {
+#if defined(__AVX512F__) && !defined(__clang__)  // GCC would compare and blend
+  if constexpr (sizeof(low) == 4) {
+    const __m512 above = _mm512_maskz_max_ps(0xffff, _mm512_set1_ps(low), x);
+    return _mm512_maskz_min_ps(0xffff, _mm512_set1_ps(high), above);
+  }
+#elif defined(__AVX2__) && !defined(__clang__)
+  if constexpr (sizeof(low) == 4) {
+    return _mm256_min_ps(_mm256_set1_ps(high), _mm256_max_ps(_mm256_set1_ps(low), x));
+  }
+#endif
+  x = x < low ? splat(low) : x;
+  return x > high ? splat(high) : x;
+}
+
+template <class V>
+RECURRA_INLINE V sigmoid(V x) {
+  using T = Lane<V>;
+  // At the upper limit the scale is infinite, and so the result is exactly zero.
+  const Exponential<V> e = exponential(clamp(-x, T(-60), T(sizeof(T) == 4 ? 88.7 : 709.7)));
+  return T(1) / (e.scale * (e.rest + T(1)) + T(1));
+}
+
+template <class V>
+RECURRA_INLINE V tanh(V x) {
+  using T = Lane<V>;
+  const Exponential<V> e = exponential(clamp(x + x, T(-40), T(40)));
+  const V expm1 = e.scale * e.rest + (e.scale - T(1));  // keeps its relative accuracy near zero
+  return expm1 / (expm1 + T(2));
+}
+
+// `value` where `test` is positive or NaN, and zero elsewhere.
+template <class V>
+RECURRA_INLINE V where_positive(V test, V value) {
+  return test <= Lane<V>(0) ? V{} : value;
+}
+
+}  // namespace recurra::RECURRA_ISA

@@ -1,0 +1,72 @@
+// C = A W^T + bias on one thread, reading W where it lies, in its own dtype.
+//
+// Each result is a dot product along a row of W. That costs a reduction across lanes, and saves
+// packing W, so it is for calls with few rows.
+#pragma once
+
+#include "simd/gemm.h"
+
+namespace recurra::RECURRA_ISA {
+
+constexpr int kDotRows = kRegisters == 32 ? 4 : 2;
+
+// R rows of A against `columns` rows of W, at most a vector's worth.
+template <int R, class T, class Stored>
+void dot_tile(Rows<T> a, const Stored* w, Index columns, Index depth, const T* bias, Rows<T> c) {
+  constexpr int L = kLanes<T>, kAtOnce = L < 4 ? L : 4;
+  Vec<T> parts[R][L / kAtOnce] = {};
+  for (int part = 0; part * kAtOnce < columns; ++part) {
+    const Stored* rows[kAtOnce];
+    RECURRA_UNROLL
+    for (int j = 0; j < kAtOnce; ++j) {
+      rows[j] = w + smaller(part * kAtOnce + j, columns - 1) * depth;
+    }
+    // Rows are too short for the hardware prefetcher; this runs through the next ones in order.
+    auto ahead = reinterpret_cast<std::uintptr_t>(rows[kAtOnce - 1] + depth);
+    Vec<T> sums[R][kAtOnce] = {};
+    for_vectors<T>(depth, [&](Index k, Index lanes) RECURRA_INLINE_LAMBDA {
+      constexpr Index kBytes = kAtOnce * L * sizeof(Stored);
+      RECURRA_UNROLL
+      for (Index line = 0; line < kBytes; line += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
+      }
+      ahead += kBytes;
+      Vec<T> x[R];
+      RECURRA_UNROLL
+      for (int r = 0; r < R; ++r) x[r] = load(a[r] + k, lanes);
+      RECURRA_UNROLL
+      for (int j = 0; j < kAtOnce; ++j) {
+        const Vec<T> weights = load_as<T>(rows[j] + k, lanes);
+        RECURRA_UNROLL
+        for (int r = 0; r < R; ++r) sums[r][j] += x[r] * weights;
+      }
+    });
+    RECURRA_UNROLL
+    for (int r = 0; r < R; ++r) parts[r][part] = fold<kAtOnce>(sums[r]);
+  }
+  const Vec<T> offset = bias ? load(bias, columns) : Vec<T>{};
+  RECURRA_UNROLL
+  for (int r = 0; r < R; ++r) store(c[r], fold<L / kAtOnce, kAtOnce>(parts[r]) + offset, columns);
+}
+
+template <int R = kDotRows, class T, class Stored>
+void dot_rows(Index rows, Rows<T> a, const Stored* w, Index columns, Index depth, const T* bias,
+              Rows<T> c) {
+  Index row = 0;
+  for (; row + R <= rows; row += R) dot_tile<R>(a.at(row), w, columns, depth, bias, c.at(row));
+  if constexpr (R > 1) {
+    if (row < rows) dot_rows<R - 1>(rows - row, a.at(row), w, columns, depth, bias, c.at(row));
+  }
+}
+
+// W is contiguous, (columns, depth). `bias` may be null.
+template <class T, class Stored>
+void dots(Index rows, Rows<T> a, const Stored* w, Index columns, Index depth, const T* bias,
+          Rows<T> c) {
+  for (Index at = 0; at < columns; at += kLanes<T>) {
+    dot_rows(rows, a, w + at * depth, smaller(kLanes<T>, columns - at), depth,
+             bias ? bias + at : nullptr, c.at(0, at));
+  }
+}
+
+}  // namespace recurra::RECURRA_ISA

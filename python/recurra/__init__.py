@@ -1,0 +1,12 @@
+"""Fused kernels for recurrent sequence models, as drop-in PyTorch modules.
+
+The public interface is this module's `__all__`, `recurra.nn` and `recurra.functional`.
+"""
+
+from recurra import functional, nn
+from recurra._convert import convert, revert
+from recurra._explain import explain
+from recurra.ops.routing import backend
+
+__version__ = "0.1.0"
+__all__ = ["backend", "convert", "explain", "functional", "nn", "revert"]

@@ -1,0 +1,1 @@
+"""`recurra bench`. Private."""

@@ -1,0 +1,82 @@
+"""Reporting what ran for each recurrent module of a model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from recurra._convert import TO_RECURRA, TO_TORCH, check_model, declared_type
+from recurra._table import format_table
+from recurra.native import extension
+from recurra.ops.routing import Route, observe
+
+_STOCK_NAMES = {stock.__name__ for stock in TO_RECURRA}
+
+
+class _Report(str):
+    """Text that shows as it prints, also at a prompt or in a notebook."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(model: Module, /, *inputs: Any, **keyword_inputs: Any) -> str:
+    """Calls `model` once on the inputs, and says what each recurrent module ran on.
+
+    Returns a table to print: for each module the kernel that ran, or why it was skipped or fell
+    back to the reference. The call is a real one, in the model's present mode.
+    """
+    check_model(model)
+    routes: dict[int, list[Route]] = defaultdict(list)
+    with observe(lambda owner, route: routes[id(owner)].append(route)):
+        model(*inputs, **keyword_inputs)
+
+    rows = []
+    for name, module in model.named_modules():
+        outcome = _summarise(routes[id(module)]) or _why_not_run(module)
+        if outcome:
+            kind = getattr(module, "original_name", declared_type(module).__name__)
+            rows.append([name or "(model)", kind, outcome])
+    if outcome := _summarise(routes[id(None)]):
+        rows.append(["(functional)", "", outcome])
+    if not rows:
+        return _Report("The model has no recurrent module.")
+    return _Report(format_table(["module", "type", "ran on"], rows))
+
+
+def _describe(route: Route) -> str:
+    if route.backend == "cpu":
+        return f"cpu kernel ({extension.selected_instruction_set()})"
+    if route.backend == "triton":
+        return "triton kernel (stepwise)"
+    return f"reference: {route.reason}"
+
+
+def _summarise(routes: list[Route]) -> str:
+    return "; ".join(
+        _describe(route) + (f", {count} calls" if (count := routes.count(route)) > 1 else "")
+        for route in dict.fromkeys(routes)
+    )
+
+
+def _why_not_run(module: Module) -> str:
+    """Empty for a module that is not recurrent."""
+    if isinstance(module, torch.jit.ScriptModule):
+        recurrent = getattr(module, "original_name", None) in _STOCK_NAMES
+        return "skipped: TorchScript modules cannot be converted" if recurrent else ""
+    if isinstance(module, tuple(TO_TORCH)):
+        if "forward" in vars(module):
+            return "not called, or its forward was replaced before it was converted"
+        return "not called"
+    if declared_type(module) in TO_RECURRA:
+        return "stock torch: not converted; call recurra.convert(model)"
+    for stock in TO_RECURRA:
+        if isinstance(module, stock):
+            name = stock.__name__
+            return f"skipped: a subclass of torch.nn.{name}; derive it from recurra.nn.{name}"
+    if type(module).__module__.startswith("torch.ao.") and type(module).__name__ in _STOCK_NAMES:
+        return "skipped: quantized modules cannot be converted"
+    return ""

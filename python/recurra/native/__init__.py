@@ -1,0 +1,1 @@
+"""The bridge from tensors to the C++ kernels. Private."""

@@ -1,0 +1,80 @@
+"""LSTM, GRU and RNN.
+
+`convert` changes the class of a live module and runs no constructor, and pickles hold no more than
+torch's attributes. So any attribute added here needs a default on the class.
+"""
+
+from __future__ import annotations
+
+from operator import is_
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.jit import is_tracing
+from torch.nn.utils.rnn import PackedSequence
+
+from recurra._spec import KINDS
+from recurra.ops.recurrence import recurrent
+from recurra.ops.validation import split_state
+
+Input = TypeVar("Input", Tensor, PackedSequence)
+
+
+def _run(
+    module: torch.nn.RNNBase, input: Any, h: Tensor | None, c: Tensor | None
+) -> tuple[Any, Tensor, Tensor]:
+    # torch's own search for replaced weights takes microseconds; usually none has been.
+    registered = map(module._parameters.get, module._flat_weights_names)
+    if torch.compiler.is_compiling() or not all(map(is_, registered, module._flat_weights)):
+        module._update_flat_weights()
+    description = (
+        KINDS[module.mode],
+        module.input_size,
+        module.hidden_size,
+        module.proj_size,
+        module.num_layers,
+        module.bias,
+        module.bidirectional,
+        module.batch_first,
+        False,
+    )
+    dropout = module.dropout if module.training else 0.0
+    return recurrent(description, input, h, c, module._flat_weights, dropout, module)
+
+
+# Under torch.jit.trace each module runs torch's own op, which records a graph for any length.
+
+
+class LSTM(torch.nn.LSTM):
+    """`torch.nn.LSTM` on fused kernels, with the same arguments, parameters and results."""
+
+    def forward(  # type: ignore[override]
+        self, input: Input, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Input, tuple[Tensor, Tensor]]:
+        if is_tracing():
+            return super().forward(input, hx)
+        output, h, c = _run(self, input, *split_state(hx))
+        return output, (h, c)
+
+
+class GRU(torch.nn.GRU):
+    """`torch.nn.GRU` on fused kernels, with the same arguments, parameters and results."""
+
+    def forward(  # type: ignore[override]
+        self, input: Input, hx: Tensor | None = None
+    ) -> tuple[Input, Tensor]:
+        if is_tracing():
+            return super().forward(input, hx)
+        return _run(self, input, hx, None)[:2]
+
+
+class RNN(torch.nn.RNN):
+    """`torch.nn.RNN` on fused kernels, with the same arguments, parameters and results."""
+
+    def forward(  # type: ignore[override]
+        self, input: Input, hx: Tensor | None = None
+    ) -> tuple[Input, Tensor]:
+        if is_tracing():
+            return super().forward(input, hx)
+        return _run(self, input, hx, None)[:2]

@@ -1,0 +1,150 @@
+"""A recurrent call as the user makes it, brought to the layers that backends take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from recurra._spec import Description, Result, Spec
+from recurra.native.recurrence import try_forward
+from recurra.ops import layer, routing, validation
+from recurra.ops.routing import Route, may_go_direct, needs_gradient
+
+
+def recurrent(
+    description: Description,
+    input: Any,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    weights: list[Any],
+    dropout: float = 0.0,
+    owner: object = None,
+) -> tuple[Any, Any, Any]:
+    """Gives (output, h_n, c_n). `dropout` acts between layers; `owner` is the calling module."""
+    # The lean path: one native call, which does its own checking and declines what it cannot take.
+    if (
+        may_go_direct()
+        and try_forward
+        and not dropout
+        and not needs_gradient((input, h0, c0, *weights))
+    ):
+        result: Result | None = try_forward(description, input, h0, c0, weights, None, None)
+        if result is not None:
+            return result
+
+    spec = Spec(*description)
+    packed = input if isinstance(input, PackedSequence) and not spec.single_step else None
+    if packed is not None:
+        input = packed.data
+    if torch._C._is_any_autocast_enabled():
+        input, h0, c0, *weights = (_autocast(tensor) for tensor in (input, h0, c0, *weights))
+        with torch._C._DisableAutocast():
+            return _run(spec, input, h0, c0, weights, dropout, owner, packed)
+    return _run(spec, input, h0, c0, weights, dropout, owner, packed)
+
+
+def _autocast(tensor: Any) -> Any:
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+        return tensor
+    device = tensor.device.type
+    if tensor.dtype == torch.float64 or not torch.amp.is_autocast_available(device):
+        return tensor
+    enabled = torch.is_autocast_enabled(device)
+    return tensor.to(torch.get_autocast_dtype(device)) if enabled else tensor
+
+
+def _run(
+    spec: Spec,
+    input: Tensor,
+    h: Any,
+    c: Any,
+    weights: list[Tensor],
+    dropout: float,
+    owner: object,
+    packed: PackedSequence | None,
+) -> tuple[Any, Any, Any]:
+    batch_sizes = None if packed is None else packed.batch_sizes
+    validation.check_call(spec, input, h, c, weights, batch_sizes)
+    route = routing.choose((input, h, c, *weights), input, owner)
+    output: Any
+
+    if packed is not None:
+        batch = spec.batch_size(input, batch_sizes)
+        validation.check_order("sorted_indices", packed.sorted_indices, batch, input)
+        validation.check_order("unsorted_indices", packed.unsorted_indices, batch, input)
+        h, c = _reorder(packed.sorted_indices, h, c)
+        output, h, c = _stack(route, spec, input, h, c, weights, batch_sizes, dropout)
+        return PackedSequence(output, *packed[1:]), *_reorder(packed.unsorted_indices, h, c)
+
+    if input.dim() == (1 if spec.single_step else 2):
+        input, h, c = (None if t is None else t.unsqueeze(-2) for t in (input, h, c))
+        result = _stack(route, spec, input, h, c, weights, None, dropout)
+        output, h, c = (None if t is None else t.squeeze(-2) for t in result)
+        return output, h, c
+
+    if not spec.batch_first:
+        return _stack(route, spec, input, h, c, weights, None, dropout)
+    output, h, c = _stack(route, spec, input.transpose(0, 1), h, c, weights, None, dropout)
+    return output.transpose(0, 1), h, c
+
+
+def _reorder(indices: Tensor | None, h: Tensor | None, c: Tensor | None) -> tuple[Any, Any]:
+    if indices is None:
+        return h, c
+    h, c = (None if state is None else state.index_select(1, indices) for state in (h, c))
+    return h, c
+
+
+def _stack(
+    route: Route,
+    spec: Spec,
+    x: Any,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    weights: list[Tensor],
+    batch_sizes: Tensor | None,
+    dropout: float,
+) -> Result:
+    if spec.layers == 1:
+        single = spec.layer(0) if spec.batch_first else spec
+        return layer.run(route, single, x, h0, c0, weights, batch_sizes)
+    each = len(weights) // spec.layers
+    hs: list[Any]
+    cs: list[Any]
+    hs, cs = ([None] * spec.layers if s is None else [*s.chunk(spec.layers)] for s in (h0, c0))
+    for i in range(spec.layers):
+        if i and dropout:
+            x = torch.dropout(x, dropout, True)
+        own = weights[i * each : (i + 1) * each]
+        x, hs[i], cs[i] = layer.run(route, spec.layer(i), x, hs[i], cs[i], own, batch_sizes)
+    return x, torch.cat(hs), torch.cat(cs) if spec.cell.has_c else None
+
+
+def step(
+    kind: int,
+    input_size: int,
+    hidden_size: int,
+    input: Tensor,
+    h: Tensor | None,
+    c: Tensor | None,
+    weights: list[Any],
+    owner: object = None,
+) -> tuple[Any, Any, Any]:
+    """A single step. `weights` is [weight_ih, weight_hh, bias_ih, bias_hh]; a bias may be None."""
+    if weights[2] is None or weights[3] is None:
+        weights = [*weights[:2], *_both_or_neither(*weights[2:])]
+    description = (kind, input_size, hidden_size, 0, 1, len(weights) == 4, False, False, True)
+    return recurrent(description, input, h, c, weights, 0.0, owner)
+
+
+def _both_or_neither(bias_ih: Any, bias_hh: Any) -> list[Tensor]:
+    if bias_ih is not None:
+        validation.check_tensor("bias_ih", bias_ih)
+        return [bias_ih, torch.zeros_like(bias_ih)]
+    if bias_hh is not None:
+        validation.check_tensor("bias_hh", bias_hh)
+        return [torch.zeros_like(bias_hh), bias_hh]
+    return []

@@ -1,0 +1,181 @@
+"""Which backend runs a call, and why."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,  # type: ignore[attr-defined]
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from recurra._spec import KERNEL_DTYPES
+from recurra.native import extension
+
+BACKENDS = ("reference", "cpu", "triton", "cuda")
+
+
+class Route(NamedTuple):
+    backend: str
+    reason: str = ""  # why it is the reference
+    forced: bool = False
+
+
+# Is told of each call: the module that made it, if any, and the route that it takes.
+Observer = Callable[[object, Route], None]
+
+
+class _Settings(NamedTuple):
+    forced: str | None = None
+    observer: Observer | None = None
+
+
+_DEFAULT = _Settings()
+_ONLY_CPU = _Settings("cpu")
+_settings: ContextVar[_Settings] = ContextVar("recurra", default=_DEFAULT)
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+@contextmanager
+def _using(settings: _Settings) -> Iterator[None]:
+    token = _settings.set(settings)
+    try:
+        yield
+    finally:
+        _settings.reset(token)
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Runs this thread's recurra calls on one backend; a call that it cannot run raises.
+
+    Args:
+        name: "reference", "cpu", "triton" or "cuda".
+
+    A backward pass uses the backend of its forward pass, wherever it is started.
+    """
+    if name not in BACKENDS:
+        raise ValueError(f"backend: name must be one of {', '.join(BACKENDS)}; got {name!r}")
+    with _using(_settings.get()._replace(forced=name)):
+        yield
+
+
+@contextmanager
+def observe(observer: Observer) -> Iterator[None]:
+    with _using(_settings.get()._replace(observer=observer)):
+        yield
+
+
+def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    if is_grad_enabled():
+        for tensor in tensors:
+            if getattr(tensor, "requires_grad", False):
+                return True
+    return False
+
+
+def is_captured() -> bool:
+    """Whether something records or intercepts ops, so that it must see the registered one."""
+    return is_compiling() or _len_torch_dispatch_stack() > 0
+
+
+def may_go_direct() -> bool:
+    """Whether the CPU kernel may be called behind torch's back. Single steps pay for each test."""
+    return not (
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_any_autocast_enabled()
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    ) and _settings.get() in (_DEFAULT, _ONLY_CPU)
+
+
+def why_unreadable(tensors: Sequence[Tensor | None]) -> str:
+    """Why no kernel can take these tensors, whatever their device; empty if one can."""
+    if is_compiling():
+        return ""
+    if _are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if _is_tracing():
+        return "torch.jit.trace is recording"
+    captured, dual = is_captured(), forward_ad._current_level >= 0
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if dual and forward_ad.unpack_dual(tensor).tangent is not None:
+            return "forward-mode differentiation"
+        if not captured and type(tensor) not in _PLAIN_TYPES:
+            return f"{type(tensor).__name__} is a tensor subclass"
+        if not captured and not torch._C._has_storage(tensor):
+            return "a tensor is batched by vmap"
+    return ""
+
+
+def why_unavailable(name: str, device: torch.device) -> str:
+    """Why a kernel backend cannot run on a device; empty if it can."""
+    if name == "cuda":
+        return "there is no CUDA C++ kernel for this op"
+    if name == "cpu":
+        if device.type != "cpu":
+            return f"no kernel for tensors on {device.type}"
+        return f"no CPU kernels: {extension.why_missing}" if extension.cpu is None else ""
+    if not _HAS_TRITON:
+        return "Triton is not installed"
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
+        return ""
+    if device.type != "cuda":
+        return f"Triton needs CUDA tensors (or TRITON_INTERPRET=1), and these are on {device.type}"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    return ""
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"recurra runs on its slow reference; {reason}", RuntimeWarning, stacklevel=2)
+
+
+def choose(tensors: Sequence[Tensor | None], like: Tensor, owner: object = None) -> Route:
+    """The route for validated tensors, which have the dtype and device of `like`."""
+    compiling = is_compiling()  # a compiled graph holds the op, which chooses again as it runs
+    forced, observer = _DEFAULT if compiling else _settings.get()
+    name = forced or ("triton" if like.is_cuda else "cpu")
+    if name == "reference":
+        reason = "chosen with recurra.backend"
+    elif like.dtype not in KERNEL_DTYPES:
+        reason = f"no kernel for {like.dtype}"
+    elif reason := why_unavailable(name, like.device):
+        if not forced and not compiling and like.device.type in ("cpu", "cuda"):
+            _warn_once(reason)
+    else:
+        reason = why_unreadable(tensors)
+
+    if not reason:
+        route = Route(name, forced=forced is not None)
+    elif forced in (None, "reference"):
+        route = Route("reference", reason)
+    else:
+        raise refusal(name, reason)
+    if observer is not None:
+        observer(owner, route)
+    return route
+
+
+def refusal(name: str, reason: str) -> RuntimeError:
+    return RuntimeError(f'recurra.backend("{name}") cannot run this call: {reason}')

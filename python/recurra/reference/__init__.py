@@ -1,0 +1,1 @@
+"""Plain torch: the specification, the test oracle and the fallback. Private."""
