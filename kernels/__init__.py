@@ -1,0 +1,1 @@
+"""Triton kernels, installed as recurra.kernels. Private; its modules import Triton."""

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence
 
 import recurra
 from recurra._bench.rows import Row
+from recurra._check.cases import leaves
 
 RECURRA, TORCH, ONNX_RUNTIME = "recurra", "torch", "onnxruntime"
 
@@ -21,15 +22,6 @@ class Contender(NamedTuple):
     call: Callable[[], Any]
     # Turns what `call` returned into tensors that are the same for every contender.
     results: Callable[[Any], list[Tensor]]
-
-
-def leaves(value: Any) -> list[Tensor]:
-    """The floating-point tensors in a module's arguments or results."""
-    if isinstance(value, PackedSequence):
-        return [value.data]
-    if isinstance(value, Tensor):
-        return [value]
-    return [leaf for part in value or () for leaf in leaves(part)]
 
 
 def has_onnx_runtime() -> bool:

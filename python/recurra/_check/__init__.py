@@ -1,0 +1,1 @@
+"""`recurra check`, and the cases and comparison that it shares with the tests. Private."""

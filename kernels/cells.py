@@ -1,0 +1,92 @@
+"""The cells: what a tile of units does in one step, and its derivative.
+
+forward(x, r, h, c) -> (h, c, saved)
+    `x` and `r` have a tile for each gate, of W_ih x + b_ih and of W_hh h + b_hh.
+backward(saved, h, dh, dc) -> (dx, dr, dh, dc, h)
+    Takes the old h and the gradients of the new state. Gives those of `x`, `r` and the old state
+    (but for W_hh's part), and the new h if the cell can be projected.
+
+A cell without c passes it through.
+"""
+
+import triton
+import triton.language as tl
+
+from recurra._spec import GRU, LSTM, RNN_RELU, RNN_TANH
+
+from .activations import sigmoid, tanh
+
+
+@triton.jit
+def lstm_forward(x: tl.tuple, r: tl.tuple, h: tl.tensor, c: tl.tensor) -> tl.tuple:
+    i = sigmoid(x[0] + r[0])
+    f = sigmoid(x[1] + r[1])
+    g = tanh(x[2] + r[2])
+    o = sigmoid(x[3] + r[3])
+    new_c = f * c + i * g
+    return o * tanh(new_c), new_c, (i, f, g, o, c)
+
+
+@triton.jit
+def lstm_backward(saved: tl.tuple, h: tl.tensor, dh: tl.tensor, dc: tl.tensor) -> tl.tuple:
+    i, f, g, o, c = saved
+    squashed = tanh(f * c + i * g)
+    dc += dh * o * (1 - squashed * squashed)
+    dx = (
+        dc * g * (i * (1 - i)),
+        dc * (c * (f * (1 - f))),
+        dc * i * (1 - g * g),
+        dh * squashed * (o * (1 - o)),
+    )
+    return dx, dx, tl.zeros_like(dh), dc * f, o * squashed
+
+
+@triton.jit
+def gru_forward(x: tl.tuple, r: tl.tuple, h: tl.tensor, c: tl.tensor) -> tl.tuple:
+    reset = sigmoid(x[0] + r[0])
+    z = sigmoid(x[1] + r[1])
+    n = tanh(x[2] + reset * r[2])
+    return n + z * (h - n), c, (reset, z, n, r[2])
+
+
+@triton.jit
+def gru_backward(saved: tl.tuple, h: tl.tensor, dh: tl.tensor, dc: tl.tensor) -> tl.tuple:
+    reset, z, n, r_n = saved
+    dn = dh * (1 - z) * (1 - n * n)
+    d_reset = dn * (r_n * (reset * (1 - reset)))
+    dz = dh * ((h - n) * (z * (1 - z)))
+    return (d_reset, dz, dn), (d_reset, dz, dn * reset), dh * z, dc, h
+
+
+@triton.jit
+def tanh_forward(x: tl.tuple, r: tl.tuple, h: tl.tensor, c: tl.tensor) -> tl.tuple:
+    new_h = tanh(x[0] + r[0])
+    return new_h, c, (new_h,)
+
+
+@triton.jit
+def tanh_backward(saved: tl.tuple, h: tl.tensor, dh: tl.tensor, dc: tl.tensor) -> tl.tuple:
+    dx = (dh * (1 - saved[0] * saved[0]),)
+    return dx, dx, tl.zeros_like(dh), dc, h
+
+
+@triton.jit
+def relu_forward(x: tl.tuple, r: tl.tuple, h: tl.tensor, c: tl.tensor) -> tl.tuple:
+    total = x[0] + r[0]
+    new_h = tl.where(total <= 0, 0, total)  # unlike a maximum, this keeps NaN
+    return new_h, c, (new_h,)
+
+
+@triton.jit
+def relu_backward(saved: tl.tuple, h: tl.tensor, dh: tl.tensor, dc: tl.tensor) -> tl.tuple:
+    dx = (tl.where(saved[0] <= 0, 0, dh),)
+    return dx, dx, tl.zeros_like(dh), dc, h
+
+
+FORWARD = {LSTM: lstm_forward, GRU: gru_forward, RNN_TANH: tanh_forward, RNN_RELU: relu_forward}
+BACKWARD = {
+    LSTM: lstm_backward,
+    GRU: gru_backward,
+    RNN_TANH: tanh_backward,
+    RNN_RELU: relu_backward,
+}

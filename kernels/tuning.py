@@ -1,0 +1,35 @@
+"""Tile sizes and precision for the stepwise kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from recurra._spec import Spec
+
+
+def allows_tf32(spec: Spec) -> bool:
+    """By the switch that governs the torch module: cuDNN's for layers, cuBLAS's for cells."""
+    backends: Any = torch.backends
+    switch = backends.cuda.matmul if spec.single_step else backends.cudnn.rnn
+    return bool(switch.fp32_precision == "tf32")
+
+
+def step_constants(spec: Spec, batch: int, dtype: torch.dtype) -> dict[str, Any]:
+    """A step is short of parallel work, so tiles are as small as a tensor-core product allows.
+
+    They grow only with the batch, where reading the weights again for each tile would dominate.
+    Depth is bounded by shared memory: two stages of four gates' weights and h fill 48 KiB.
+    """
+    tf32 = dtype == torch.float32 and allows_tf32(spec)
+    large = batch > 64 and (tf32 or dtype.itemsize == 2)
+    return {
+        "ROWS": 32 if large else 16,
+        "UNITS": 32 if large else 16,
+        "BLOCK": 128 // dtype.itemsize,
+        "PRECISION": "tf32" if tf32 else "ieee",
+        "enable_fp_fusion": True,
+        "num_warps": 4,
+        "num_stages": 3,
+    }

@@ -1,0 +1,57 @@
+"""The peak memory of a call, beyond its weights and inputs."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from recurra._bench.contenders import Workload
+from recurra._bench.rows import Row
+
+_RESET_PEAK = Path("/proc/self/clear_refs")
+
+
+def can_measure(device: torch.device) -> bool:
+    return device.type == "cuda" or _RESET_PEAK.exists()
+
+
+def peak_bytes(row: Row, name: str, device: torch.device, dtype: torch.dtype) -> int:
+    """Measured in a new process, so that no allocator or kernel has memory left from before."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, row, name, device, dtype, torch.get_num_threads()).result()
+
+
+def _status() -> dict[str, int]:
+    text = Path("/proc/self/status").read_text()
+    return {name: 1024 * int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", text)}
+
+
+def _measure(row: Row, name: str, device: torch.device, dtype: torch.dtype, threads: int) -> int:
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(row.train)
+    # A tiny layer first, and a parallel op, so that libraries have started up.
+    sizes = {"input_size": 4, "hidden_size": 4, "proj_size": min(row.proj_size, 2), "batch": 1}
+    tiny = dataclasses.replace(row, steps=min(row.steps, 2), **sizes)  # type: ignore[arg-type]
+    Workload(tiny, device, dtype).contender(name).call()
+    torch.ones(1 << 20).sum()
+    call = Workload(row, device, dtype).contender(name).call
+
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        held = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - held
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    _RESET_PEAK.write_text("5")
+    before = _status()
+    call()
+    after = _status()
+    code = after["RssFile"] - before["RssFile"]
+    return max(after["VmHWM"] - before["VmRSS"] - code, 0)

@@ -1,0 +1,63 @@
+"""Compiling the Triton kernels through their real launchers, without a GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from recurra._spec import GRU, LSTM, RNN_RELU, RNN_TANH, Spec
+from recurra._table import format_table
+from recurra.kernels import recurrence
+from recurra.kernels.launch import compile_only, resources
+
+# What every supported card gives a block: sm_86 and sm_120 have the least.
+SHARED_BYTES = 99 * 1024
+
+# (layer, batch, dtype): each cell, dtype, tile size and half of a step, and widths of one.
+LAYERS = (
+    (Spec(LSTM, 64, 256, bidirectional=True), 8, torch.float32),
+    (Spec(LSTM, 64, 768), 128, torch.bfloat16),
+    (Spec(LSTM, 15, 50, proj_size=20, bias=False), 1, torch.float16),
+    (Spec(LSTM, 128, 128, single_step=True), 1, torch.float32),
+    (Spec(GRU, 64, 500, bidirectional=True), 80, torch.float16),
+    (Spec(GRU, 3, 17), 2, torch.float64),
+    (Spec(RNN_TANH, 1, 1), 1, torch.float32),
+    (Spec(RNN_RELU, 32, 32, single_step=True), 256, torch.bfloat16),
+)
+
+
+def compile_layer(
+    capability: int, spec: Spec, batch: int, dtype: torch.dtype, steps: int = 2
+) -> list[Any]:
+    """The kernels that inference and training launch."""
+    x = torch.zeros(*[steps] * (not spec.single_step), batch, spec.input_size, dtype=dtype)
+    weights = [torch.zeros(shape, dtype=dtype) for _, shape in spec.weight_shapes()]
+    needs = [True, True, spec.cell.has_c] + [False] * len(weights)
+    with compile_only(capability) as kernels:
+        recurrence.forward(spec, x, None, None, weights, None, False)
+        result, reserve = recurrence.forward(spec, x, None, None, weights, None, True)
+        recurrence.backward(spec, x, weights, None, reserve, result, needs)
+    return list(kernels)
+
+
+def report(capability: int) -> bool:
+    """Prints each kernel's needs, and says whether all compile and fit."""
+    rows, failures = [], []
+    for spec, batch, dtype in tqdm(LAYERS, leave=False, disable=None):
+        name = f"{spec.cell.mode}{' cell' * spec.single_step} {spec.hidden_size}"
+        name += f", batch {batch}, {str(dtype).removeprefix('torch.')}"
+        try:
+            kernels = compile_layer(capability, spec, batch, dtype)
+        except Exception as error:
+            failures.append(f"FAILED {name}: {error}")
+            continue
+        for use in map(resources, kernels):
+            numbers = map(str, (use.registers, use.spilled_bytes, use.shared_bytes))
+            rows.append([name, use.name, *numbers, "yes" if use.tensor_cores else "no"])
+            if use.shared_bytes > SHARED_BYTES:
+                failures.append(f"FAILED {name}: {use.name} needs too much shared memory")
+    header = [f"sm_{capability}", "kernel", "registers", "spilled B", "shared B", "tensor cores"]
+    print(format_table(header, rows, right=(2, 3, 4)), *failures, "", sep="\n")
+    return not failures
