@@ -65,11 +65,12 @@ class _Layer:
 
     def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         """a @ b, never in TF32 where the module that is replaced would not use it."""
+        out = a.new_empty(a.shape[0], b.shape[1]) if out is None else out
         matmul: Any = torch.backends.cuda.matmul
         loose = a.dtype == torch.float32 and matmul.fp32_precision == "tf32"
         if loose and not tuning.allows_tf32(self.spec):
-            exact = torch.mm(a.double(), b.double())
-            return exact.float() if out is None else out.copy_(exact)
+            return out.copy_(torch.mm(a.double(), b.double()))
+        # With `out`, autocast stays away: it may be on around a float32 layer's backward pass.
         return torch.mm(a, b, out=out)
 
     def launch(
@@ -164,7 +165,7 @@ def backward(
             return layer.product(d_h_gates[d].t(), reserve[d, :, -state:].to(dtype))
         if name == "hr":
             return layer.product(d_projected[d].t(), unprojected[d])
-        return (d_x_gates if name == "bias_ih" else d_h_gates)[d].sum(0)
+        return (d_x_gates if name == "bias_ih" else d_h_gates)[d].sum(0, dtype=dtype)
 
     d_input = None
     if needs[0]:

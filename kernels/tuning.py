@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from recurra._spec import Spec
 
 
 def allows_tf32(spec: Spec) -> bool:
-    """By the switch that governs the torch module: cuDNN's for layers, cuBLAS's for cells."""
+    """By the switch that governs the torch module: cuDNN's if that would run it, else cuBLAS's."""
     backends: Any = torch.backends
-    switch = backends.cuda.matmul if spec.single_step else backends.cudnn.rnn
-    return bool(switch.fp32_precision == "tf32")
+    cudnn = backends.cudnn.enabled and not spec.single_step
+    switch = backends.cudnn.rnn if cudnn else backends.cuda.matmul
+    return switch.fp32_precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
 def step_constants(spec: Spec, batch: int, dtype: torch.dtype) -> dict[str, Any]:

@@ -27,10 +27,18 @@ struct DlExchange {
 
 constexpr int kDlCpu = 1;
 constexpr int kDlInt = 0, kDlFloat = 2, kDlBfloat = 4;
+constexpr std::uint64_t kLargestOffset = std::uint64_t{1} << 40;
 
 const DlExchange* exchange = nullptr;
 PyTypeObject *tensor_type = nullptr, *parameter_type = nullptr;
 PyObject *new_empty_name = nullptr, *is_neg_name = nullptr;
+PyObject *storage_name = nullptr, *nbytes_name = nullptr;
+
+py::object call(py::handle object, PyObject* method) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method);
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
 
 Tensor read(py::handle object, DlTensor& raw) {
   // A subclass may give its memory another meaning, or have none.
@@ -50,9 +58,10 @@ Tensor read(py::handle object, DlTensor& raw) {
     tensor.strides[axis] = raw.strides[axis];
   }
   // DLPack does not show torch's lazy negation, which the imaginary part of a conjugate has.
-  const int last = raw.rank - 1;
-  if (raw.strides[last] != 1 || raw.shape[last] == 1) {
-    require(object.attr(py::handle(is_neg_name))().ptr() == Py_False);
+  require(call(object, is_neg_name).ptr() == Py_False);
+  // Nor that a storage was freed, as sharding does; a view's address is then just its offset.
+  if (reinterpret_cast<std::uintptr_t>(tensor.data) < kLargestOffset) {
+    require(call(call(object, storage_name), nbytes_name).cast<Index>() > 0);
   }
   return tensor;
 }
@@ -88,6 +97,8 @@ void set_tensor_types(py::handle tensor, py::handle parameter) {
   exchange = table;
   new_empty_name = PyUnicode_InternFromString("new_empty");
   is_neg_name = PyUnicode_InternFromString("is_neg");
+  storage_name = PyUnicode_InternFromString("untyped_storage");
+  nbytes_name = PyUnicode_InternFromString("nbytes");
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor.inc_ref().ptr());
   parameter_type = reinterpret_cast<PyTypeObject*>(parameter.inc_ref().ptr());
 }

@@ -187,9 +187,6 @@ class BackwardLoop {
     const Walk& walk = team.walk;
     walk.for_tokens(chunk, tokens, [&](Index token, Index step, Index row) {
       if (team.x.data) team.x.set_row(token, p_.input.row(walk.position(step), walk.sequence(row)));
-      if (team.old_h.data) {
-        team.old_h.set_row(token, as_row(reserve_row(team, step, row) + layer_.saved_size()));
-      }
     });
   }
 
@@ -217,8 +214,10 @@ class BackwardLoop {
   void retreat(const Team& team, const Slice& slice, Index step, Index token, Index rows,
                Rows<T> d_cell) const {
     const Index hidden = layer_.hidden_size, unit = slice.units.begin;
+    const Index distance = smaller(ceil_div(256, slice.units.size()), 8);
     for (Index row = 0; row < rows; ++row) {
       const T* saved = reserve_row(team, step, row) + unit;
+      const Index ahead = (team.walk.token_ahead(step, row, rows, distance) - team.walk.token(step, row)) * layer_.reserve_size();
       T* dh = d_cell[row] + unit;
       T* dc = kShape.has_c ? team.dc[row] + unit : nullptr;
       T* dx = team.dx_gates[token + row] + unit;
@@ -228,6 +227,8 @@ class BackwardLoop {
         StepGradient<Vec<T>, Cell::kKind> s;
         RECURRA_UNROLL
         for (int i = 0; i < kShape.saved; ++i) s.saved[i] = load(saved + i * hidden + at, lanes);
+        RECURRA_UNROLL
+        for (int i = 0; i <= kShape.saved; ++i) prefetch(saved, ahead + i * hidden + at);
         s.h = Cell::kReadsH ? load(saved + kShape.saved * hidden + at, lanes) : Vec<T>{};
         s.dh = load(dh + at);
         if constexpr (kShape.has_c) s.dc = load(dc + at);
@@ -241,6 +242,10 @@ class BackwardLoop {
         if constexpr (kShape.has_c) store(dc + at, s.dc);
         if (unprojected) store(unprojected + at, s.h);
       });
+      if (team.old_h.data) {
+        const T* old_h = saved - unit + layer_.saved_size();
+        team.old_h.set_row(token + row, as_row(old_h), slice.outputs);
+      }
     }
   }
 

@@ -149,7 +149,8 @@ class ForwardLoop {
         slice.hh.apply(block, old_h.at(first), strip, slice.h_gates);
         const Index unit = slice.units.begin + begin;
         for (Index row = first; row < first + block; ++row) {
-          apply_cell(strip.size(), x_gates[row] + begin * kShape.gates, slice.h_gates[row - first],
+          const Index ahead = !p_.reserve ? 0 : (team.walk.token_ahead(step, row, rows, 4) - team.walk.token(step, row)) * layer_.reserve_size();
+          apply_cell(ahead, strip.size(), x_gates[row] + begin * kShape.gates, slice.h_gates[row - first],
                      Cell::kReadsH ? old_h[row] + unit : nullptr, new_h[row] + unit,
                      kShape.has_c ? team.c[row] + unit : nullptr,
                      p_.reserve ? reserve_row(team, step, row) + unit : nullptr);
@@ -158,7 +159,7 @@ class ForwardLoop {
     }
   }
 
-  RECURRA_INLINE void apply_cell(Index units, const T* x_gates, const T* h_gates, const T* old_h,
+  RECURRA_INLINE void apply_cell(Index ahead, Index units, const T* x_gates, const T* h_gates, const T* old_h,
                                  T* new_h, T* c, T* saved) const {
     const Index hidden = layer_.hidden_size;
     for (Index at = 0; at < units; at += kLanes<T>) {
@@ -175,7 +176,10 @@ class ForwardLoop {
       if constexpr (kShape.has_c) store(c + at, s.c);
       if (!saved) continue;
       RECURRA_UNROLL
-      for (int i = 0; i < kShape.saved; ++i) store(saved + i * hidden + at, s.saved[i], units - at);
+      for (int i = 0; i < kShape.saved; ++i) {
+        prefetch<true>(saved, ahead + i * hidden + at);
+        store(saved + i * hidden + at, s.saved[i], units - at);
+      }
     }
   }
 

@@ -55,6 +55,12 @@ class Walk {
     return ceil_div(larger(time_.active(time(step)) - first_, 0), stride_);
   }
 
+  // The token that is `distance` rows further on, or near it: for prefetching only.
+  Index token_ahead(Index step, Index row, Index rows, Index distance) const {
+    if (row + distance < rows) return token(step, row + distance);
+    return token(smaller(step + 1, time_.steps - 1), smaller(row + distance - rows, rows - 1));
+  }
+
   // The chunk after `previous`; it has no tokens when the walk is over. Steps at which the team
   // has no sequence come only at either end.
   Chunk next(const Chunk& previous, Index capacity) const {

@@ -21,16 +21,8 @@ void dot_tile(Rows<T> a, const Stored* w, Index columns, Index depth, const T* b
     for (int j = 0; j < kAtOnce; ++j) {
       rows[j] = w + smaller(part * kAtOnce + j, columns - 1) * depth;
     }
-    // Rows are too short for the hardware prefetcher; this runs through the next ones in order.
-    auto ahead = reinterpret_cast<std::uintptr_t>(rows[kAtOnce - 1] + depth);
     Vec<T> sums[R][kAtOnce] = {};
     for_vectors<T>(depth, [&](Index k, Index lanes) RECURRA_INLINE_LAMBDA {
-      constexpr Index kBytes = kAtOnce * L * sizeof(Stored);
-      RECURRA_UNROLL
-      for (Index line = 0; line < kBytes; line += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
-      }
-      ahead += kBytes;
       Vec<T> x[R];
       RECURRA_UNROLL
       for (int r = 0; r < R; ++r) x[r] = load(a[r] + k, lanes);

@@ -16,6 +16,8 @@ constexpr Index kPanel = kPanelVectors * kLanes<T>;
 // A block of A and a panel of B take well under half of a 1 MiB level-2 cache.
 constexpr Index kBlockRows = 96;
 constexpr Index kBlockDepth = 512;
+// Covers the latency of the level-3 cache.
+constexpr Index kStepsAhead = 12;
 
 // A row length for a buffer: whole cache lines, and an odd number of them, so that a column spreads
 // over the cache's sets. A vector may be read from any of its `columns`, but for the last row.
@@ -70,13 +72,16 @@ struct Right {
     return {panel(range.begin).data, range.size(), depth, stride};
   }
 
-  void set_row(Index row, Row from) const {
+  // `range` begins at a whole vector.
+  RECURRA_INLINE void set_row(Index row, Row from, Range range) const {
     const Right b = *this;
-    read_row<T>(from, columns, [=](Index at, Vec<T> v, Index) RECURRA_INLINE_LAMBDA {
-      const Index within = at & (kPanel<T> - 1);
-      store(b.panel(at - within)[row] + within, v);
+    read_row<T>(from.from(range.begin), range.size(), [=](Index at, Vec<T> v, Index) RECURRA_INLINE_LAMBDA {
+      const Index column = range.begin + at, within = column & (kPanel<T> - 1);
+      store(b.panel(column - within)[row] + within, v);
     });
   }
+
+  void set_row(Index row, Row from) const { set_row(row, from, {0, columns}); }
 };
 
 template <class T>
@@ -101,7 +106,7 @@ void multiply_tile(const Tile<T>& tile) {
   RECURRA_UNROLL
   for (int r = 0; r < MR; ++r) {
     RECURRA_UNROLL
-    for (int v = 0; v < NV; v += 64 / kVectorBytes) __builtin_prefetch(c[r] + v * L, 1);
+    for (int v = 0; v < NV; v += 64 / kVectorBytes) prefetch<true>(c[r], v * L);
   }
   const auto advance = [&](int way) RECURRA_INLINE_LAMBDA {
     Vec<T> row[NV];
@@ -117,9 +122,19 @@ void multiply_tile(const Tile<T>& tile) {
     b += b_step;
   };
   Index left = tile.depth;
-  for (; left >= kWays; left -= kWays) {
-    RECURRA_UNROLL
-    for (int way = 0; way < kWays; ++way) advance(way);
+  if (MR * NV >= 10 && a_step != 1) {  // a transposed A has a new cache line at each step
+    for (; left >= 4; left -= 4) {
+      RECURRA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        prefetch(a, kStepsAhead * a_step + MR - 1);
+        advance(0);
+      }
+    }
+  } else {
+    for (; left >= 4; left -= 4) {
+      RECURRA_UNROLL
+      for (int i = 0; i < 4; ++i) advance(i % kWays);
+    }
   }
   for (; left > 0; --left) advance(0);
 

@@ -109,6 +109,13 @@ RECURRA_INLINE void store(T* to, Vec<T> v, Index count) {
 #endif
 }
 
+// The address need not be valid, so the arithmetic is on integers.
+template <bool Write = false, class T>
+RECURRA_INLINE void prefetch(const T* base, Index offset = 0) {
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + offset * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), Write);
+}
+
 // Calls f(offset, lanes) over [0, count). For whole vectors, `lanes` is a compile-time constant.
 template <class T, class F>
 RECURRA_INLINE void for_vectors(Index count, F&& f) {

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -31,7 +33,7 @@ def explain(model: Module, /, *inputs: Any, **keyword_inputs: Any) -> str:
     """
     check_model(model)
     routes: dict[int, list[Route]] = defaultdict(list)
-    with observe(lambda owner, route: routes[id(owner)].append(route)):
+    with observe(lambda owner, route: routes[id(owner)].append(route)), _uncompiled():
         model(*inputs, **keyword_inputs)
 
     rows = []
@@ -45,6 +47,12 @@ def explain(model: Module, /, *inputs: Any, **keyword_inputs: Any) -> str:
     if not rows:
         return _Report("The model has no recurrent module.")
     return _Report(format_table(["module", "type", "ran on"], rows))
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """A compiled graph no longer knows its modules. Without Dynamo there can be none."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
 
 
 def _describe(route: Route) -> str:

@@ -13,7 +13,7 @@ from recurra.native.extension import cpu
 # that it cannot take as it is. Takes (description, input, h0, c0, weights, None, None).
 try_forward = cpu.recurrence_forward if cpu else None
 
-_DECLINED = "recurra's CPU kernel cannot read a tensor's memory; has its storage been freed?"
+_DECLINED = "recurra's CPU kernel cannot read the memory of an argument"
 
 
 def _readable(tensor: Tensor | None) -> Tensor | None:

@@ -1,12 +1,12 @@
-"""LSTMCell, GRUCell and RNNCell. What _layers.py says of attributes and tracing holds here too."""
+"""LSTMCell, GRUCell and RNNCell. What _layers.py says of attributes holds here too."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.jit import is_tracing
 
 from recurra._spec import GRU, LSTM
+from recurra.nn._tracing import is_traced, trace
 from recurra.ops.recurrence import step
 from recurra.ops.validation import rnn_kind, split_state
 
@@ -28,8 +28,8 @@ class LSTMCell(torch.nn.LSTMCell):
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        if is_tracing():
-            return super().forward(input, hx)
+        if is_traced(input):
+            return trace(self, torch.nn.LSTMCell, input, hx)  # type: ignore[no-any-return]
         h, c = split_state(hx)
         return _run(self, LSTM, input, h, c)[1:]
 
@@ -38,8 +38,8 @@ class GRUCell(torch.nn.GRUCell):
     """`torch.nn.GRUCell` on fused kernels, with the same arguments, parameters and results."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        if is_tracing():
-            return super().forward(input, hx)
+        if is_traced(input):
+            return trace(self, torch.nn.GRUCell, input, hx)  # type: ignore[no-any-return]
         return _run(self, GRU, input, hx, None)[1]
 
 
@@ -47,6 +47,6 @@ class RNNCell(torch.nn.RNNCell):
     """`torch.nn.RNNCell` on fused kernels, with the same arguments, parameters and results."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        if is_tracing():
-            return super().forward(input, hx)
+        if is_traced(input):
+            return trace(self, torch.nn.RNNCell, input, hx)  # type: ignore[no-any-return]
         return _run(self, rnn_kind(self.nonlinearity, RuntimeError), input, hx, None)[1]

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.jit import is_tracing
 from torch.nn.utils.rnn import PackedSequence
 
 from recurra._spec import KINDS
+from recurra.nn._tracing import is_traced, trace
 from recurra.ops.recurrence import recurrent
 from recurra.ops.validation import split_state
 
@@ -43,17 +43,14 @@ def _run(
     return recurrent(description, input, h, c, module._flat_weights, dropout, module)
 
 
-# Under torch.jit.trace each module runs torch's own op, which records a graph for any length.
-
-
 class LSTM(torch.nn.LSTM):
     """`torch.nn.LSTM` on fused kernels, with the same arguments, parameters and results."""
 
     def forward(  # type: ignore[override]
         self, input: Input, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Input, tuple[Tensor, Tensor]]:
-        if is_tracing():
-            return super().forward(input, hx)
+        if is_traced(input):
+            return trace(self, torch.nn.LSTM, input, hx)  # type: ignore[no-any-return]
         output, h, c = _run(self, input, *split_state(hx))
         return output, (h, c)
 
@@ -64,8 +61,8 @@ class GRU(torch.nn.GRU):
     def forward(  # type: ignore[override]
         self, input: Input, hx: Tensor | None = None
     ) -> tuple[Input, Tensor]:
-        if is_tracing():
-            return super().forward(input, hx)
+        if is_traced(input):
+            return trace(self, torch.nn.GRU, input, hx)  # type: ignore[no-any-return]
         return _run(self, input, hx, None)[:2]
 
 
@@ -75,6 +72,6 @@ class RNN(torch.nn.RNN):
     def forward(  # type: ignore[override]
         self, input: Input, hx: Tensor | None = None
     ) -> tuple[Input, Tensor]:
-        if is_tracing():
-            return super().forward(input, hx)
+        if is_traced(input):
+            return trace(self, torch.nn.RNN, input, hx)  # type: ignore[no-any-return]
         return _run(self, input, hx, None)[:2]

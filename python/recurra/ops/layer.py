@@ -14,7 +14,7 @@ from torch import Tensor
 
 from recurra._spec import Result, Spec
 from recurra.native import recurrence as native
-from recurra.ops import routing
+from recurra.ops import routing, validation
 from recurra.ops.routing import Route
 from recurra.reference import recurrence as reference
 
@@ -29,7 +29,7 @@ def run(
     batch_sizes: Tensor | None,
 ) -> Result:
     """Takes validated arguments in one of the forms that `Spec` describes."""
-    if route.backend == "reference" or input.numel() == 0:
+    if is_for_reference(route, spec, input):
         return reference.forward(spec, input, h0, c0, weights, batch_sizes)
     save = routing.needs_gradient((input, h0, c0, *weights))
     if routing.is_captured():
@@ -37,12 +37,18 @@ def run(
             input, h0, c0, weights, batch_sizes, *_options(spec), save
         )
         return None if spec.single_step else output, h, c if spec.cell.has_c else None
+    validation.check_storage(spec, (input, h0, c0, *weights))
     result: Result
     if save:
         result = _Eager.apply((route, spec, batch_sizes), input, h0, c0, *weights)
     else:
         result, _ = launchers(route).forward(spec, input, h0, c0, weights, batch_sizes, False)
     return result
+
+
+def is_for_reference(route: Route, spec: Spec, input: Tensor) -> bool:
+    """Empty tensors leave a kernel nothing to do, even one that was forced."""
+    return route.backend == "reference" or input.numel() == 0 or spec.hidden_size == 0
 
 
 def launchers(route: Route) -> Any:
@@ -71,6 +77,7 @@ def gradients(
     if reason or reserve is None:
         return _reference_gradients(spec, [input, h0, c0, *weights], batch_sizes, incoming, needs)
     if not routing.is_captured():
+        validation.check_storage(spec, (input, None, None, *weights))
         backward = launchers(route).backward
         return list(backward(spec, input, weights, batch_sizes, reserve, incoming, needs))
     found = iter(

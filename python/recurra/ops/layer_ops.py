@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._spec import KINDS, Spec, compute_dtype
+from recurra._spec import KINDS, Result, Spec, compute_dtype
 from recurra.ops import routing, validation
-from recurra.ops.layer import gradients, launchers
+from recurra.ops.layer import gradients, is_for_reference, launchers
 from recurra.ops.routing import Route
 from recurra.reference import recurrence as reference
 
@@ -22,11 +22,16 @@ _ARGUMENTS = (
     "str cell, bool bias, bool bidirectional"
 )
 _FORWARD, _BACKWARD = "recurra::recurrent_layer", "recurra::recurrent_layer_backward"
-torch.library.define(_FORWARD, f"({_ARGUMENTS}, bool save) -> (Tensor, Tensor, Tensor, Tensor)")
+# The values of batch_sizes become launch arguments, which a CUDA graph would freeze.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+torch.library.define(
+    _FORWARD, f"({_ARGUMENTS}, bool save) -> (Tensor, Tensor, Tensor, Tensor)", tags=_TAGS
+)
 torch.library.define(
     _BACKWARD,
     f"({_ARGUMENTS}, Tensor reserve, Tensor? grad_output, Tensor? grad_hn, Tensor? grad_cn, "
     "bool[] needs) -> Tensor[]",
+    tags=_TAGS,
 )
 
 
@@ -49,8 +54,8 @@ def _spec_of(arguments: Sequence[Any]) -> Spec:
 def _validated(arguments: Sequence[Any]) -> tuple[Spec, Route]:
     spec = _spec_of(arguments)
     validation.check_call(spec, *arguments[:5])
-    route = routing.choose((), arguments[0])
-    return spec, route if arguments[0].numel() else Route("reference", "the batch is empty")
+    validation.check_storage(spec, (*arguments[:3], *arguments[3]))
+    return spec, routing.choose((), arguments[0])
 
 
 def _result_shapes(spec: Spec, input: Tensor, batch: int) -> list[tuple[int, ...]]:
@@ -66,17 +71,26 @@ def _new_reserve(spec: Spec, input: Tensor, save: bool) -> Tensor:
     return input.new_empty(shape, dtype=compute_dtype(input.dtype))
 
 
+def _filled(input: Tensor, result: Result) -> list[Tensor]:
+    return [input.new_empty(0) if part is None else part for part in result]
+
+
+def _on_reference(route: Route, spec: Spec, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+    """The reference has no reserve, and no backward pass may read this one."""
+    input, save = arguments[0], arguments[8]
+    result = reference.forward(spec, *arguments[:5])
+    if save and route.forced and input.numel() and not result[1].requires_grad:
+        raise routing.refusal("reference", "a graph compiled for training holds the kernels' ops")
+    return *_filled(input, result), _new_reserve(spec, input, save).fill_(torch.nan)
+
+
 def _forward_op(*arguments: Any) -> tuple[Tensor, ...]:
     spec, route = _validated(arguments)
     input, save = arguments[0], arguments[8]
-    if route.backend == "reference":
-        result, reserve = reference.forward(spec, *arguments[:5]), None
-    else:
-        result, reserve = launchers(route).forward(spec, *arguments[:5], save)
-    if reserve is None:
-        # NaN, so that it cannot pass for a kernel's.
-        reserve = _new_reserve(spec, input, save).fill_(torch.nan)
-    return *(input.new_empty(0) if part is None else part for part in result), reserve
+    if is_for_reference(route, spec, input):
+        return _on_reference(route, spec, arguments)
+    result, reserve = launchers(route).forward(spec, *arguments[:5], save)
+    return *_filled(input, result), reserve if save else _new_reserve(spec, input, False)
 
 
 def _forward_fake(*arguments: Any) -> tuple[Tensor, ...]:
@@ -120,25 +134,39 @@ def _backward_fake(*arguments: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, needed in pairs if needed]
 
 
-def _set_up_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    input, h0, c0, weights, batch_sizes = inputs[:5]
-    ctx.spec, ctx.route = _spec_of(inputs), routing.choose((), input)
-    saved = inputs[8] and ctx.route.backend != "reference" and input.numel() != 0
-    ctx.save_for_backward(output[3] if saved else None, batch_sizes, input, h0, c0, *weights)
-    ctx.mark_non_differentiable(output[3])
-    ctx.set_materialize_grads(False)
+class _Derivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Route, Spec, Sequence[Any]], *tensors: Any) -> Any:
+        ctx.route, ctx.spec, arguments = call
+        with torch._C._AutoDispatchBelowAutograd():
+            results = torch.ops.recurra.recurrent_layer(*arguments)
+        ctx.save_for_backward(results[3] if arguments[8] else None, arguments[4], *tensors)
+        ctx.mark_non_differentiable(results[3])
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        incoming = [None if ctx.spec.single_step else grads[0], grads[1]]
+        incoming.append(grads[2] if ctx.spec.cell.has_c else None)
+        return None, *gradients(ctx, incoming, ctx.needs_input_grad[1:])
 
 
-def _differentiate_op(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-    spec, flags = ctx.spec, ctx.needs_input_grad
-    incoming = [None if spec.single_step else grads[0], grads[1]]
-    incoming.append(grads[2] if spec.cell.has_c else None)
-    found = gradients(ctx, incoming, [*flags[:3], *flags[3]])
-    return *found[:3], found[3:], None, None, None, None, None
+def _forward_with_autograd(*arguments: Any) -> Any:
+    """Written out because `register_autograd` would drop forward-mode tangents silently."""
+    tensors = (*arguments[:3], *arguments[3])
+    spec, route = _spec_of(arguments), routing.choose(tensors, arguments[0])
+    if is_for_reference(route, spec, arguments[0]):
+        validation.check_call(spec, *arguments[:5])
+        return _on_reference(route, spec, arguments)
+    if routing.needs_gradient(tensors):
+        return _Derivative.apply((route, spec, arguments), *tensors)
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.recurra.recurrent_layer(*arguments)
 
 
 torch.library.impl(_FORWARD, "default", _forward_op)
+torch.library.impl(_FORWARD, "Autograd", _forward_with_autograd)
 torch.library.impl(_BACKWARD, "default", _backward_op)
 torch.library.register_fake(_FORWARD, _forward_fake)
 torch.library.register_fake(_BACKWARD, _backward_fake)
-torch.library.register_autograd(_FORWARD, _differentiate_op, setup_context=_set_up_op)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra._spec import Description, Result, Spec
+from recurra._spec import CELLS, GRU, LSTM, Description, Result, Spec
 from recurra.native.recurrence import try_forward
 from recurra.ops import layer, routing, validation
 from recurra.ops.routing import Route, may_go_direct, needs_gradient
@@ -40,20 +40,29 @@ def recurrent(
     if packed is not None:
         input = packed.data
     if torch._C._is_any_autocast_enabled():
-        input, h0, c0, *weights = (_autocast(tensor) for tensor in (input, h0, c0, *weights))
+        dtype = _autocast_dtype(spec, input, h0 if c0 is None else c0, packed is not None)
+        input, h0, c0, *weights = (_cast(tensor, dtype) for tensor in (input, h0, c0, *weights))
         with torch._C._DisableAutocast():
             return _run(spec, input, h0, c0, weights, dropout, owner, packed)
     return _run(spec, input, h0, c0, weights, dropout, owner, packed)
 
 
-def _autocast(tensor: Any) -> Any:
-    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-        return tensor
-    device = tensor.device.type
-    if tensor.dtype == torch.float64 or not torch.amp.is_autocast_available(device):
-        return tensor
-    enabled = torch.is_autocast_enabled(device)
-    return tensor.to(torch.get_autocast_dtype(device)) if enabled else tensor
+def _autocast_dtype(spec: Spec, input: Any, state: Any, packed: bool) -> torch.dtype | None:
+    """The dtype of the stock module's results; None if autocast does not apply."""
+    device = input.device.type if isinstance(input, Tensor) else "meta"
+    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+        return None
+    # On the CPU these keep a float32 state. Rounded at each call, a stream's c would stop growing.
+    one_dnn = not (spec.single_step or packed or spec.proj_size)
+    keeps_state = device == "cpu" and (spec.kind == GRU or (spec.kind == LSTM and not one_dnn))
+    if keeps_state and getattr(state, "dtype", input.dtype) == torch.float32:
+        return torch.float32
+    return torch.get_autocast_dtype(device)
+
+
+def _cast(tensor: Any, dtype: torch.dtype | None) -> Any:
+    eligible = getattr(tensor, "dtype", None) in (torch.float32, torch.float16, torch.bfloat16)
+    return tensor.to(dtype) if dtype and eligible else tensor
 
 
 def _run(
@@ -68,7 +77,8 @@ def _run(
 ) -> tuple[Any, Any, Any]:
     batch_sizes = None if packed is None else packed.batch_sizes
     validation.check_call(spec, input, h, c, weights, batch_sizes)
-    route = routing.choose((input, h, c, *weights), input, owner)
+    route = routing.choose((input, h, c, *weights), input)
+    routing.announce(owner, route)
     output: Any
 
     if packed is not None:
@@ -135,16 +145,16 @@ def step(
 ) -> tuple[Any, Any, Any]:
     """A single step. `weights` is [weight_ih, weight_hh, bias_ih, bias_hh]; a bias may be None."""
     if weights[2] is None or weights[3] is None:
-        weights = [*weights[:2], *_both_or_neither(*weights[2:])]
+        weights = [*weights[:2], *_both_or_neither(CELLS[kind].gates * hidden_size, *weights[2:])]
     description = (kind, input_size, hidden_size, 0, 1, len(weights) == 4, False, False, True)
     return recurrent(description, input, h, c, weights, 0.0, owner)
 
 
-def _both_or_neither(bias_ih: Any, bias_hh: Any) -> list[Tensor]:
+def _both_or_neither(size: int, bias_ih: Any, bias_hh: Any) -> list[Tensor]:
     if bias_ih is not None:
         validation.check_tensor("bias_ih", bias_ih)
-        return [bias_ih, torch.zeros_like(bias_ih)]
+        return [bias_ih, bias_ih.new_zeros(size)]
     if bias_hh is not None:
         validation.check_tensor("bias_hh", bias_hh)
-        return [torch.zeros_like(bias_hh), bias_hh]
+        return [bias_hh.new_zeros(size), bias_hh]
     return []

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
     _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
     _is_tracing,  # type: ignore[attr-defined]
     _len_torch_dispatch_stack,
     is_grad_enabled,
@@ -48,6 +49,8 @@ _DEFAULT = _Settings()
 _ONLY_CPU = _Settings("cpu")
 _settings: ContextVar[_Settings] = ContextVar("recurra", default=_DEFAULT)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
+_is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -67,7 +70,8 @@ def backend(name: str) -> Iterator[None]:
     Args:
         name: "reference", "cpu", "triton" or "cuda".
 
-    A backward pass uses the backend of its forward pass, wherever it is started.
+    A backward pass uses the backend of its forward pass, wherever it is started. Activation
+    checkpointing runs the forward pass again, so its backward pass belongs inside the block.
     """
     if name not in BACKENDS:
         raise ValueError(f"backend: name must be one of {', '.join(BACKENDS)}; got {name!r}")
@@ -91,14 +95,17 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
 
 def is_captured() -> bool:
     """Whether something records or intercepts ops, so that it must see the registered one."""
-    return is_compiling() or _len_torch_dispatch_stack() > 0
+    return (
+        is_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or (_is_torch_function_mode_enabled() and _is_key_included(_PRE_DISPATCH))
+    )
 
 
 def may_go_direct() -> bool:
     """Whether the CPU kernel may be called behind torch's back. Single steps pay for each test."""
     return not (
-        is_compiling()
-        or _len_torch_dispatch_stack()
+        is_captured()
         or _is_any_autocast_enabled()
         or _is_tracing()
         or _are_functorch_transforms_active()
@@ -108,13 +115,14 @@ def may_go_direct() -> bool:
 
 def why_unreadable(tensors: Sequence[Tensor | None]) -> str:
     """Why no kernel can take these tensors, whatever their device; empty if one can."""
-    if is_compiling():
-        return ""
     if _are_functorch_transforms_active():
         return "a torch.func transform is active"
+    dual = forward_ad._current_level >= 0
+    if is_compiling():
+        return "forward-mode differentiation" if dual else ""
     if _is_tracing():
         return "torch.jit.trace is recording"
-    captured, dual = is_captured(), forward_ad._current_level >= 0
+    captured = is_captured()
     for tensor in tensors:
         if tensor is None:
             continue
@@ -151,10 +159,10 @@ def _warn_once(reason: str) -> None:
     warnings.warn(f"recurra runs on its slow reference; {reason}", RuntimeWarning, stacklevel=2)
 
 
-def choose(tensors: Sequence[Tensor | None], like: Tensor, owner: object = None) -> Route:
+def choose(tensors: Sequence[Tensor | None], like: Tensor) -> Route:
     """The route for validated tensors, which have the dtype and device of `like`."""
     compiling = is_compiling()  # a compiled graph holds the op, which chooses again as it runs
-    forced, observer = _DEFAULT if compiling else _settings.get()
+    forced = None if compiling else _settings.get().forced
     name = forced or ("triton" if like.is_cuda else "cpu")
     if name == "reference":
         reason = "chosen with recurra.backend"
@@ -167,14 +175,15 @@ def choose(tensors: Sequence[Tensor | None], like: Tensor, owner: object = None)
         reason = why_unreadable(tensors)
 
     if not reason:
-        route = Route(name, forced=forced is not None)
-    elif forced in (None, "reference"):
-        route = Route("reference", reason)
-    else:
-        raise refusal(name, reason)
-    if observer is not None:
+        return Route(name, forced=forced is not None)
+    if forced in (None, "reference"):
+        return Route("reference", reason, forced is not None)
+    raise refusal(name, reason)
+
+
+def announce(owner: object, route: Route) -> None:
+    if not is_compiling() and (observer := _settings.get().observer):
         observer(owner, route)
-    return route
 
 
 def refusal(name: str, reason: str) -> RuntimeError:

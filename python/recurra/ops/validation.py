@@ -100,7 +100,8 @@ def _check_input(spec: Spec, input: Tensor, packed: bool) -> None:
             else "input.size(-1) must be equal to input_size. "
             f"Expected {spec.input_size}, got {width}"
         )
-    if not spec.single_step and input.shape[1 if spec.batch_first and rank == 3 else 0] == 0:
+    padded = not spec.single_step and not packed
+    if padded and input.shape[1 if spec.batch_first and rank == 3 else 0] == 0:
         raise RuntimeError("input: Expected sequence length to be larger than 0 in RNN")
 
 
@@ -185,6 +186,14 @@ def check_call(
         else:
             _check_sequence_state(spec, index, state, batch)
         check_like(name, state, input)
+
+
+def check_storage(spec: Spec, tensors: Sequence[Tensor | None]) -> None:
+    """Of (input, h0, c0, *weights). Sharding frees a tensor's storage and leaves its shape."""
+    for index, tensor in enumerate(tensors):
+        if tensor is not None and not tensor.untyped_storage().nbytes() and tensor.numel():
+            names = ["input", "hx", "hx", *(name for name, _ in spec.weight_shapes())]
+            raise RuntimeError(f"the storage of {names[index]} has been freed")
 
 
 def infer_sizes(

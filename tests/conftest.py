@@ -1,0 +1,91 @@
+import os
+from contextlib import ExitStack
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
+
+import recurra  # noqa: E402
+from recurra._check.compare import without_tf32  # noqa: E402
+from recurra.native import extension  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+if extension.cpu is None:
+    raise RuntimeError(f"the tests need the CPU kernels, but {extension.why_missing}")
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str = "cpu"
+    instruction_set: str | None = None
+
+    @property
+    def interpreted(self):
+        return self.backend == "triton" and self.device == "cpu"
+
+
+CPU = [pytest.param(Target("cpu", "cpu", name), id=name) for name in extension.instruction_sets()]
+INTERPRETER = pytest.param(
+    Target("triton"),
+    id="interpreter",
+    marks=pytest.mark.skipif(HAS_GPU or not find_spec("triton"), reason="no Triton interpreter"),
+)
+GPU = pytest.param(Target("triton", "cuda"), id="gpu", marks=pytest.mark.gpu)
+REFERENCE = pytest.param(Target("reference"), id="reference")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seed_and_threads():
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def _forcing(*targets):
+    @pytest.fixture(params=targets)
+    def fixture(request):
+        target = request.param
+        with ExitStack() as stack:
+            stack.enter_context(recurra.backend(target.backend))
+            stack.enter_context(without_tf32())
+            if target.instruction_set:
+                stack.enter_context(extension.instruction_set(target.instruction_set))
+            if target.interpreted:
+                from interpreter import checked_interpreter
+
+                stack.enter_context(checked_interpreter())
+            # In this mode `empty` is filled with NaN, so a result that is not written shows.
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            stack.callback(torch.use_deterministic_algorithms, False)
+            yield target
+
+    return fixture
+
+
+# Each forces its backend for the whole test, so that no fallback can pass for a kernel.
+target = _forcing(REFERENCE, *CPU, INTERPRETER, GPU)
+kernel = _forcing(*CPU, INTERPRETER, GPU)
+compiled_kernel = _forcing(*CPU, GPU)
+cpu_kernel = _forcing(*CPU)
+interpreter = _forcing(INTERPRETER)
+gpu = _forcing(GPU)

@@ -1,0 +1,73 @@
+"""Triton's interpreter, with a check of every address and with a right bfloat16."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+
+
+def _widen(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _narrow(handle):
+    rounded = torch.from_numpy(np.array(handle.data)).bfloat16()
+    return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+@contextmanager
+def checked_interpreter():
+    spans = []
+    launch, dot, cast = (
+        GridExecutor.__call__,
+        InterpreterBuilder.create_dot,
+        InterpreterBuilder.cast_impl,
+    )
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+
+    def watched_launch(self, *arguments, **named):
+        tensors = [a for a in (*arguments, *named.values()) if isinstance(a, torch.Tensor)]
+        assert all(tensor.is_contiguous() for tensor in tensors)
+        spans[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
+        assert 0 < self.grid[0] < 2**31 and all(0 < size <= 65535 for size in self.grid[1:])
+        return launch(self, *arguments, **named)
+
+    def check(pointers, mask):
+        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if used.size:
+            low = int(used.min())
+            high = int(used.max()) + pointers.get_element_ty().primitive_bitwidth // 8
+            inside = any(begin <= low and high <= end for begin, end in spans)
+            assert inside, "an access outside the kernel's arguments"
+
+    def watched_load(self, pointers, mask, *rest):
+        check(pointers, mask)
+        return load(self, pointers, mask, *rest)
+
+    def watched_store(self, pointers, value, mask, *rest):
+        check(pointers, mask)
+        return store(self, pointers, value, mask, *rest)
+
+    # The interpreter multiplies bfloat16's bits as integers, and truncates where a GPU rounds.
+    def widened_dot(self, a, b, *rest):
+        return dot(self, _widen(a), _widen(b), *rest)
+
+    def rounded_cast(self, source, wanted):
+        if (source.dtype.scalar, wanted.scalar) == (tl.float32, tl.bfloat16):
+            return _narrow(source)
+        return cast(self, _widen(source) if wanted.scalar == tl.float32 else source, wanted)
+
+    builder = patch.multiple(
+        InterpreterBuilder,
+        create_masked_load=watched_load,
+        create_masked_store=watched_store,
+        create_dot=widened_dot,
+        cast_impl=rounded_cast,
+    )
+    with builder, patch.object(GridExecutor, "__call__", watched_launch), np.errstate(all="ignore"):
+        yield

@@ -1,0 +1,68 @@
+import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import recurra
+from recurra._check.cases import Case, leaves, map_tensors
+from recurra._spec import KERNEL_DTYPES
+
+TESTS = Path(__file__).parent
+
+# Small enough to run many times in the interpreter.
+SMALL = [
+    Case("LSTM", bidirectional=True),
+    Case("LSTM", proj_size=3, lengths=(1, 3, 2)),
+    Case("GRU", num_layers=2, batch_first=True),
+    Case("RNN", relu=True),
+    Case("LSTMCell"),
+    Case("GRUCell"),
+    Case("RNNCell"),
+]
+
+
+def each_case(cases=SMALL):
+    return pytest.mark.parametrize("case", cases, ids=repr)
+
+
+each_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=lambda d: str(d)[6:])
+
+
+def pair(case, device="cpu", dtype=torch.float64):
+    """The stock module, a converted copy, and arguments that want gradients."""
+    stock = case.stock_module(dtype).to(device)
+    arguments = map_tensors(lambda t: t.to(device).requires_grad_(), case.arguments(dtype))
+    return stock, recurra.convert(copy.deepcopy(stock)), arguments
+
+
+def loss(result):
+    return sum((part * part.detach().cos()).sum() for part in leaves(result))
+
+
+def outcome(module, arguments, loss=loss):
+    """The results, and the gradients of all that wants one."""
+    result = module(*arguments)
+    wanted = [t for t in (*leaves(arguments), *module.parameters()) if t.requires_grad]
+    return *leaves(result), *torch.autograd.grad(loss(result), wanted, materialize_grads=True)
+
+
+def assert_same(found, expected):
+    """For float64."""
+    torch.testing.assert_close(leaves(found), leaves(expected), rtol=1e-11, atol=1e-12)
+
+
+def assert_identical(found, expected):
+    torch.testing.assert_close(leaves(found), leaves(expected), rtol=0, atol=0)
+
+
+def python(*arguments, status=0, **environment):
+    """Runs a new interpreter, which compiles Triton kernels unless it is told otherwise."""
+    variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | environment
+    command = [sys.executable, *map(str, arguments)]
+    run = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
+    assert run.returncode == status, run.stdout + run.stderr
+    return run
