@@ -39,6 +39,7 @@ PROBE = """
 typedef float Floats __attribute__((vector_size(16)));
 std::optional<float> first(Floats a) { return (a > 0 ? a : -a)[0]; }
 """
+BF16_PROBE = 'bool has() { return __builtin_cpu_supports("avx512bf16"); }'
 
 
 class Command(NamedTuple):
@@ -61,6 +62,11 @@ def user_flags() -> list[str]:
     return shlex.split(os.environ.get("CXXFLAGS", ""))
 
 
+def compiles(source: str, flags: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    command = [*compiler(), "-std=c++17", *flags, "-S", "-o", os.devnull, "-x", "c++", "-"]
+    return subprocess.run(command, input=source, text=True, capture_output=True)
+
+
 def targets_x86() -> bool:
     run = subprocess.run([*compiler(), "-dumpmachine"], capture_output=True, text=True, check=True)
     return run.stdout.startswith(("x86_64", "amd64"))
@@ -81,6 +87,9 @@ def compile_commands(
     if targets_x86():
         sets |= {"avx2": AVX2, "avx512": AVX512}
         flags.append("-DRECURRA_WITH_AVX")
+        if compiles(BF16_PROBE, ["-mavx512bf16"]).returncode == 0:
+            sets["avx512bf16"] = [*AVX512, "-mavx512bf16"]
+            flags.append("-DRECURRA_WITH_BF16")
 
     def command(source: str, name: str, extra: Sequence[str] = ()) -> Command:
         output = folder / f"{name.replace('/', '_')}.o"
@@ -139,9 +148,8 @@ def pybind11_headers() -> Path:
 def build_extension(folder: Path, output: Path) -> None:
     """Raises ToolchainError if the tools are missing. An error in our own source is fatal."""
     includes = ["-isystem", sysconfig.get_path("include"), "-isystem", str(pybind11_headers())]
-    probe = [*compiler(), "-std=c++17", *includes, "-fsyntax-only", "-x", "c++", "-"]
     try:
-        subprocess.run(probe, input=PROBE, text=True, capture_output=True, check=True)
+        compiles(PROBE, includes).check_returncode()
     except OSError as error:
         raise ToolchainError(f"no C++ compiler: {error}") from error
     except subprocess.CalledProcessError as error:

@@ -9,6 +9,7 @@ namespace recurra {
 namespace baseline { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
+namespace avx512bf16 { extern const Kernels kernels; }
 namespace wide { extern const Kernels kernels; }
 // clang-format on
 
@@ -17,6 +18,7 @@ namespace {
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
+  const Kernels* for_bfloat16 = nullptr;  // if it has others
 };
 
 std::vector<InstructionSet> detect() {
@@ -32,6 +34,13 @@ std::vector<InstructionSet> detect() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     found.push_back({"avx512", &avx512::kernels});
+#ifdef RECURRA_WITH_BF16
+    // AMD's cores multiply a pair as fast as a float. Intel's take longer than for two floats.
+    if (__builtin_cpu_supports("avx512bf16")) {
+      found.insert(found.end() - !__builtin_cpu_is("amd"),
+                   {"avx512bf16", &avx512::kernels, &avx512bf16::kernels});
+    }
+#endif
   }
 #endif
   return found;
@@ -59,6 +68,9 @@ void select_instruction_set(const std::string& name) {
 
 std::string selected_instruction_set() { return selected.load()->name; }
 
-const Kernels& selected_kernels() { return *selected.load()->kernels; }
+const Kernels& selected_kernels(Dtype dtype) {
+  const InstructionSet& set = *selected.load();
+  return *(dtype == Dtype::kBfloat16 && set.for_bfloat16 ? set.for_bfloat16 : set.kernels);
+}
 
 }  // namespace recurra

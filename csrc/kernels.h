@@ -19,6 +19,6 @@ std::vector<std::string> instruction_sets();
 // Throws std::invalid_argument unless `name` is one of instruction_sets().
 void select_instruction_set(const std::string& name);
 std::string selected_instruction_set();
-const Kernels& selected_kernels();
+const Kernels& selected_kernels(Dtype dtype);
 
 }  // namespace recurra

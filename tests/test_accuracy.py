@@ -114,7 +114,8 @@ def test_every_16_bit_number_is_read_and_rounded_as_torch_does(cpu_kernel, dtype
         weight = torch.tensor([[factor]], dtype=dtype)
         found = recurra.functional.rnn_cell(numbers, None, weight, 0 * weight, nonlinearity="relu")
         exact = (numbers.float() * factor).relu()
-        normal = ~((exact > 0) & (exact < torch.finfo(torch.float32).tiny))
+        tiny = torch.finfo(torch.float32).tiny  # anything smaller may be flushed to zero
+        normal = ~((exact > 0) & (exact.minimum(numbers.float().abs()) < tiny))
         torch.testing.assert_close(
             found[normal], exact.to(dtype)[normal], rtol=0, atol=0, equal_nan=True
         )

@@ -58,8 +58,14 @@ def test_token_offsets_past_two_to_the_31(interpreter):
     stepwise.forward_step[(1, 1)](
         *(x_gates, weight, None, None, None, h, None, None, output, h_n, None),
         *(tokens, 1, 0, tokens - 1, 1, 0, 0),
-        CELL=cells.FORWARD[RNN_RELU], GATES=1, SAVED=1, D=1, H=16, P=16,
-        CELL_HALF=True, STATE_HALF=True,
+        CELL=cells.FORWARD[RNN_RELU],
+        GATES=1,
+        SAVED=1,
+        D=1,
+        H=16,
+        P=16,
+        CELL_HALF=True,
+        STATE_HALF=True,
         **tuning.step_constants(Spec(RNN_RELU, 1, 16), 1, torch.float16),
     )
     assert torch.equal(output[-1], (x_gates[-1] + 1).relu())

@@ -222,7 +222,8 @@ bool recurrence_backward(const Description& description, py::handle input, const
   problem.reserve = call.reserve(reserve, false);
   const std::vector<Weights> values = call.weights(weights);
   const std::vector<Weights> grads = call.read_weights(
-      results, 3, [&](py::handle grad, const Shape& shape) { return call.sums(grad, shape, true); });
+      results, 3,
+      [&](py::handle grad, const Shape& shape) { return call.sums(grad, shape, true); });
   for (Index d = 0; d < call.layer.directions; ++d) {
     problem.layer.weights[d] = values[d];
     problem.grad_weights[d] = grads[d];
@@ -234,7 +235,7 @@ bool recurrence_backward(const Description& description, py::handle input, const
   problem.grad_h0 = call.state(results[1], state, true);
   problem.grad_c0 = call.state(results[2], hidden, true);
   const py::gil_scoped_release release;
-  selected_kernels().recurrence_backward(problem);
+  selected_kernels(call.layer.dtype).recurrence_backward(problem);
   return true;
 } catch (const Declined&) {
   return false;

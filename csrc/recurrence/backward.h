@@ -90,11 +90,8 @@ class BackwardLoop {
       team.d_projected = take_rows<T>(scratch_, chunk, state);
       team.unprojected = take_rows<T>(scratch_, chunk, hidden);
     }
-    const auto take_right = [&](Index columns) {
-      return Right<T>{scratch_.take<T>(Right<T>::packed_size(chunk, columns)), columns, chunk};
-    };
-    if (team.grads.ih) team.x = take_right(input);
-    if (team.grads.hh) team.old_h = take_right(state);
+    if (team.grads.ih) team.x = Right<T>::packed(scratch_, chunk, input);
+    if (team.grads.hh) team.old_h = Right<T>::packed(scratch_, chunk, state);
 
     const Weights& w = layer_.weights[direction];
     team.slices = scratch_.make<Slice>(plan_.slices);
@@ -123,7 +120,7 @@ class BackwardLoop {
           const Slice& slice = team.slices[i];
           if (token == 0) {
             if (first) start(team, slice);
-            gather(team, chunk, share(chunk.tokens, i, plan_.slices));
+            gather(team, chunk, share(chunk.tokens, i, plan_.slices, kPackedRows));
           } else {
             carry(team, slice, token - previous_rows, previous_rows);
           }
@@ -182,11 +179,12 @@ class BackwardLoop {
     return static_cast<const T*>(p_.reserve) + token * layer_.reserve_size();
   }
 
-  // Packs the right-hand sides of the weight gradients.
+  // Packs the inputs for W_ih's gradient.
   void gather(const Team& team, const Chunk& chunk, Range tokens) const {
+    if (!team.x.data) return;
     const Walk& walk = team.walk;
     walk.for_tokens(chunk, tokens, [&](Index token, Index step, Index row) {
-      if (team.x.data) team.x.set_row(token, p_.input.row(walk.position(step), walk.sequence(row)));
+      team.x.set_row(token, p_.input.row(walk.position(step), walk.sequence(row)));
     });
   }
 
@@ -214,10 +212,11 @@ class BackwardLoop {
   void retreat(const Team& team, const Slice& slice, Index step, Index token, Index rows,
                Rows<T> d_cell) const {
     const Index hidden = layer_.hidden_size, unit = slice.units.begin;
+    // The reserve comes from memory. This many rows take about as long as a read from there.
     const Index distance = smaller(ceil_div(256, slice.units.size()), 8);
     for (Index row = 0; row < rows; ++row) {
       const T* saved = reserve_row(team, step, row) + unit;
-      const Index ahead = (team.walk.token_ahead(step, row, rows, distance) - team.walk.token(step, row)) * layer_.reserve_size();
+      const Index ahead = team.walk.tokens_to(step, row, rows, distance) * layer_.reserve_size();
       T* dh = d_cell[row] + unit;
       T* dc = kShape.has_c ? team.dc[row] + unit : nullptr;
       T* dx = team.dx_gates[token + row] + unit;
@@ -268,7 +267,7 @@ class BackwardLoop {
     weight(team.grads.ih, slice.gates, team.dx_gates, team.x);
     weight(team.grads.hh, slice.gates, team.dh_gates, team.old_h);
     weight(team.grads.hr, slice.outputs, team.d_projected,
-           {team.unprojected.data, layer_.hidden_size, tokens, team.unprojected.stride});
+           Right<T>::row_major(team.unprojected, layer_.hidden_size));
 
     const auto bias = [&](void* grad, Rows<T> gates) {
       if (!grad) return;
@@ -276,7 +275,7 @@ class BackwardLoop {
       const Index begin = slice.gates.begin;
       const Rows<T> sum{static_cast<T*>(grad) + begin, 0};
       gemm(1, tokens, Left<T>{&one, 0, 0},
-           {gates.data + begin, slice.gates.size(), tokens, gates.stride}, sum,
+           Right<T>::row_major(gates.at(0, begin), slice.gates.size()), sum,
            first ? Rows<T>{} : sum);
     };
     bias(team.grads.bias_ih, team.dx_gates);

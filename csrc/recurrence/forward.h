@@ -31,6 +31,8 @@ class ForwardLoop {
 
  private:
   static constexpr CellShape kShape = shape_of(Cell::kKind);
+  // This many rows of a strip take about as long as fetching the reserve's lines from memory.
+  static constexpr Index kRowsAhead = 4;
 
   struct Slice {
     Range units, outputs;  // its columns of c, and of h
@@ -149,18 +151,18 @@ class ForwardLoop {
         slice.hh.apply(block, old_h.at(first), strip, slice.h_gates);
         const Index unit = slice.units.begin + begin;
         for (Index row = first; row < first + block; ++row) {
-          const Index ahead = !p_.reserve ? 0 : (team.walk.token_ahead(step, row, rows, 4) - team.walk.token(step, row)) * layer_.reserve_size();
-          apply_cell(ahead, strip.size(), x_gates[row] + begin * kShape.gates, slice.h_gates[row - first],
+          apply_cell(strip.size(), x_gates[row] + begin * kShape.gates, slice.h_gates[row - first],
                      Cell::kReadsH ? old_h[row] + unit : nullptr, new_h[row] + unit,
                      kShape.has_c ? team.c[row] + unit : nullptr,
-                     p_.reserve ? reserve_row(team, step, row) + unit : nullptr);
+                     p_.reserve ? reserve_row(team, step, row) + unit : nullptr,
+                     team.walk.tokens_to(step, row, rows, kRowsAhead) * layer_.reserve_size());
         }
       }
     }
   }
 
-  RECURRA_INLINE void apply_cell(Index ahead, Index units, const T* x_gates, const T* h_gates, const T* old_h,
-                                 T* new_h, T* c, T* saved) const {
+  RECURRA_INLINE void apply_cell(Index units, const T* x_gates, const T* h_gates, const T* old_h,
+                                 T* new_h, T* c, T* saved, Index ahead) const {
     const Index hidden = layer_.hidden_size;
     for (Index at = 0; at < units; at += kLanes<T>) {
       Step<Vec<T>, Cell::kKind> s;
@@ -177,7 +179,7 @@ class ForwardLoop {
       if (!saved) continue;
       RECURRA_UNROLL
       for (int i = 0; i < kShape.saved; ++i) {
-        prefetch<true>(saved, ahead + i * hidden + at);
+        prefetch<Soon::kWrite>(saved, ahead + i * hidden + at);
         store(saved + i * hidden + at, s.saved[i], units - at);
       }
     }

@@ -1,27 +1,26 @@
 #include "recurrence/plan.h"
 
-#include <cstdlib>
-
 namespace recurra {
 namespace {
-
-Index env(const char* n, Index d) { const char* v = getenv(n); return v ? atol(v) : d; }
 
 // Work is counted in multiply-adds. With one row, a product waits for the level-2 cache and takes
 // as long as this many rows would.
 constexpr Index kLeastRows = 2;
-// Starting a thread on a call costs about two microseconds; this is about four.
-const Index kWorkPerThread = env("T_WPT", 256 << 10);
-// Slices meet in a few hundred nanoseconds; this is about a microsecond.
-const Index kWorkPerStep = env("T_WPS", 64 << 10);
-// Recurrent weights of this size stay in a core's level-2 cache beside the other buffers.
-const Index kCachedBytes = env("T_CB", 512 << 10);
+// About four microseconds. Starting a thread costs one or two, and far more if it has gone to
+// sleep.
+constexpr Index kWorkPerThread = 384 << 10;
+// About a microsecond. Slices meet in 60 nanoseconds if they share a cache, else in a few hundred.
+constexpr Index kWorkPerStep = 48 << 10;
+// Weights of this size come from a core's level-2 cache, or most of them do.
+constexpr Index kCachedBytes = 1 << 20;
+// Weights beyond this size come from memory, or from a level-3 cache that they crowd.
+constexpr Index kLargeBytes = 8 << 20;
 // With fewer rows, a group would wait for its weights where slices would each read only a part.
 constexpr Index kRowsPerGroup = 4;
-// Packing the weights costs about as much as reading them in place for this many tokens.
-const Index kTokensToPack = env("T_PACK", 32);
-// Enough for a chunk's products to hide the streaming of their weights from memory.
-const Index kChunkTokens = env("T_CHUNK", 192);
+// Packing costs as much as reading the weights in place for this many tokens: small, and large.
+constexpr Index kTokensToPack[] = {32, 128};
+// Enough for a chunk's products to hide the streaming of their weights: small, and large.
+constexpr Index kChunkTokens[] = {192, 384};
 
 Index clamp(Index value, Index most) { return larger(1, smaller(value, most)); }
 
@@ -40,7 +39,10 @@ Plan make_plan(const Layer& layer, Pass pass, Index threads) {
   const Index per_direction = larger(threads / layer.directions, 1);
 
   Plan plan;
-  plan.pack = tokens >= kTokensToPack;
+  const Index number_bytes = size_of(compute_dtype(layer.dtype));
+  const bool large = weights * number_bytes >= kLargeBytes;
+  // The backward pass reads weights along their rows, where packing gains less.
+  plan.pack = tokens >= kTokensToPack[large || pass == Pass::kBackward];
   const auto useful_slices = [&](Index group_rows) {
     const double step = double(weights) * larger(group_rows, kLeastRows) / kWorkPerStep;
     const Index most = smaller(per_direction, ceil_div(layer.hidden_size, kUnitGrain));
@@ -48,16 +50,15 @@ Plan make_plan(const Layer& layer, Pass pass, Index threads) {
   };
   // Slices first, until each one's weights stay in cache. Then groups, which never wait for each
   // other but have their own copies of the weights, and of the gradients. Then slices again.
-  const Index bytes = recurrent * size_of(compute_dtype(layer.dtype));
-  const Index to_fit = clamp(ceil_div(bytes, kCachedBytes), useful_slices(rows));
-  const Index worth_a_copy = larger(tokens / kChunkTokens, 1);
+  const Index to_fit = clamp(ceil_div(recurrent * number_bytes, kCachedBytes), useful_slices(rows));
+  const Index worth_a_copy = larger(tokens / kChunkTokens[large], 1);
   plan.groups = clamp(smaller(rows / kRowsPerGroup, worth_a_copy), per_direction / to_fit);
   plan.slices = clamp(per_direction / plan.groups, useful_slices(ceil_div(rows, plan.groups)));
   plan.groups = clamp(per_direction / plan.slices, time.batch);
   plan.threads = smaller(threads, layer.directions * plan.groups * plan.slices);
 
   const Index group_rows = ceil_div(time.batch, plan.groups);
-  plan.chunk_tokens = smaller(larger(kChunkTokens, group_rows), group_rows * time.steps);
+  plan.chunk_tokens = smaller(larger(kChunkTokens[large], group_rows), group_rows * time.steps);
   return plan;
 }
 

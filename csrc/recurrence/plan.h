@@ -55,10 +55,11 @@ class Walk {
     return ceil_div(larger(time_.active(time(step)) - first_, 0), stride_);
   }
 
-  // The token that is `distance` rows further on, or near it: for prefetching only.
-  Index token_ahead(Index step, Index row, Index rows, Index distance) const {
-    if (row + distance < rows) return token(step, row + distance);
-    return token(smaller(step + 1, time_.steps - 1), smaller(row + distance - rows, rows - 1));
+  // How many tokens on lies the row that comes about `distance` rows later: for prefetching only.
+  Index tokens_to(Index step, Index row, Index rows, Index distance) const {
+    if (row + distance < rows) return distance * stride_;
+    const Index next = smaller(step + 1, time_.steps - 1);
+    return token(next, smaller(row + distance - rows, rows - 1)) - token(step, row);
   }
 
   // The chunk after `previous`; it has no tokens when the walk is over. Steps at which the team

@@ -10,6 +10,7 @@ namespace recurra::RECURRA_ISA {
 // Units whose gates are computed together, and then used while they are in the level-1 cache.
 constexpr Index kStripUnits = 64;
 
+// A vector may be read from any column of any row.
 template <class T>
 Rows<T> take_rows(Scratch& scratch, Index rows, Index columns) {
   const Index stride = padded<T>(columns);
@@ -37,10 +38,7 @@ class ForwardProduct {
   ForwardProduct(Scratch& scratch, Matrix weight, void* bias, Index gates, Range units, bool pack)
       : weight_(weight), bias_source_{bias, weight.dtype, 1, 0}, gates_(gates), units_(units) {
     if (bias) bias_ = scratch.take<T>(columns() + kLanes<T>);
-    if (pack) {
-      const Index depth = weight.columns;
-      packed_ = {scratch.take<T>(Right<T>::packed_size(depth, columns())), columns(), depth};
-    }
+    if (pack) packed_ = Right<T>::packed(scratch, weight.columns, columns());
   }
 
   Index columns() const { return gates_ * units_.size(); }
@@ -104,10 +102,16 @@ class ForwardProduct {
   void pack_vector(const Stored* const* rows, Index column) const {
     const Index within = column % kPanel<T>;
     const Rows<T> to = packed_.panel(column - within).at(0, within);
-    for_vectors<T>(weight_.columns, [&](Index k, Index lanes) RECURRA_INLINE_LAMBDA {
+    for_vectors<T>(packed_.packed_rows, [&](Index k, Index lanes) RECURRA_INLINE_LAMBDA {
       Vec<T> square[kLanes<T>];
       RECURRA_UNROLL
-      for (int i = 0; i < kLanes<T>; ++i) square[i] = load_as<T>(rows[i] + k, lanes);
+      for (int i = 0; i < kLanes<T>; ++i) {
+        if constexpr (kPairs) {
+          square[i] = load_pairs(rows[i] + 2 * k, weight_.columns - 2 * k);
+        } else {
+          square[i] = load_as<T>(rows[i] + k, lanes);
+        }
+      }
       transpose(square);
       RECURRA_UNROLL
       for (int i = 0; i < kLanes<T>; ++i) {
@@ -133,9 +137,9 @@ class BackwardProduct {
       : weight_(weight), first_(columns.begin) {
     const Index count = columns.size();
     if (pack || size_of(weight.dtype) != sizeof(T) || count % kLanes<T>) {
-      right_ = {scratch.take<T>(Right<T>::packed_size(weight.rows, count)), count, weight.rows};
+      right_ = Right<T>::packed(scratch, weight.rows, count);
     } else {
-      right_ = {static_cast<T*>(weight.data) + first_, count, weight.rows, weight.columns};
+      right_ = Right<T>::row_major({static_cast<T*>(weight.data) + first_, weight.columns}, count);
     }
   }
 

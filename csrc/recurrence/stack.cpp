@@ -15,7 +15,7 @@ void run_stack(Forward problem, const Weights* weights, Index layers) {
     outputs[1].data =
         static_cast<char*>(scratch.bytes(layer.time.tokens() * width, size_of(layer.dtype)));
   }
-  const Kernels& kernels = selected_kernels();
+  const Kernels& kernels = selected_kernels(layer.dtype);
   for (Index i = 0; i < layers; ++i) {
     for (Index d = 0; d < directions; ++d) layer.weights[d] = weights[i * directions + d];
     problem.output = outputs[(layers - 1 - i) % 2];

@@ -14,12 +14,14 @@ constexpr int kDotRows = kRegisters == 32 ? 4 : 2;
 template <int R, class T, class Stored>
 void dot_tile(Rows<T> a, const Stored* w, Index columns, Index depth, const T* bias, Rows<T> c) {
   constexpr int L = kLanes<T>, kAtOnce = L < 4 ? L : 4;
-  Vec<T> parts[R][L / kAtOnce] = {};
-  for (int part = 0; part * kAtOnce < columns; ++part) {
+  constexpr int kParts = L / kAtOnce;
+  Vec<T> parts[R][kParts] = {};
+  // The rows that are read at once lie apart, so that each continues into the next as a stream.
+  for (int part = 0; part < kParts && part < columns; ++part) {
     const Stored* rows[kAtOnce];
     RECURRA_UNROLL
     for (int j = 0; j < kAtOnce; ++j) {
-      rows[j] = w + smaller(part * kAtOnce + j, columns - 1) * depth;
+      rows[j] = w + smaller(j * kParts + part, columns - 1) * depth;
     }
     Vec<T> sums[R][kAtOnce] = {};
     for_vectors<T>(depth, [&](Index k, Index lanes) RECURRA_INLINE_LAMBDA {
@@ -34,11 +36,11 @@ void dot_tile(Rows<T> a, const Stored* w, Index columns, Index depth, const T* b
       }
     });
     RECURRA_UNROLL
-    for (int r = 0; r < R; ++r) parts[r][part] = fold<kAtOnce>(sums[r]);
+    for (int r = 0; r < R; ++r) parts[r][part] = fold<kAtOnce, kParts>(sums[r]);
   }
   const Vec<T> offset = bias ? load(bias, columns) : Vec<T>{};
   RECURRA_UNROLL
-  for (int r = 0; r < R; ++r) store(c[r], fold<L / kAtOnce, kAtOnce>(parts[r]) + offset, columns);
+  for (int r = 0; r < R; ++r) store(c[r], fold<kParts>(parts[r]) + offset, columns);
 }
 
 template <int R = kDotRows, class T, class Stored>

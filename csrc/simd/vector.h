@@ -109,11 +109,14 @@ RECURRA_INLINE void store(T* to, Vec<T> v, Index count) {
 #endif
 }
 
+enum class Soon { kRead, kWrite, kLater };  // kLater goes no nearer than the level-2 cache
+
 // The address need not be valid, so the arithmetic is on integers.
-template <bool Write = false, class T>
+template <Soon Use = Soon::kRead, class T>
 RECURRA_INLINE void prefetch(const T* base, Index offset = 0) {
   const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + offset * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), Write);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), Use == Soon::kWrite,
+                     Use == Soon::kLater ? 2 : 3);
 }
 
 // Calls f(offset, lanes) over [0, count). For whole vectors, `lanes` is a compile-time constant.
@@ -165,7 +168,7 @@ RECURRA_INLINE void transpose(V* rows) {
 }
 
 // Adds `Count` vectors into one. With Count = kLanes, lane i is the sum of v[i]'s lanes. The work
-// may be done in two stages: fold<4> on each four vectors, then fold<kLanes / 4, 4> on the results.
+// may be done in two stages: fold<4, n> on each four vectors that are n apart, then fold<n>.
 template <int Count, int Block = 1, class V>
 RECURRA_INLINE V fold(const V* v) {
   if constexpr (Count == 1) {

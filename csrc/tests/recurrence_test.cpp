@@ -161,19 +161,19 @@ class Problem {
     Buffer reserve(layer.directions * layer.time.tokens() * layer.reserve_size(),
                    compute_dtype(dtype));
     const View input = in[0].view(rows * I, I);
-    selected_kernels().recurrence_forward(
+    selected_kernels(dtype).recurrence_forward(
         {layer, input, in[1].view(B * P, P), in[2].view(B * H, H), out[0].view(rows * width, width),
          out[1].view(B * P, P), out[2].view(B * H, H), reserve.data()});
-    selected_kernels().recurrence_backward({layer,
-                                            input,
-                                            reserve.data(),
-                                            incoming[0].view(rows * width, width),
-                                            incoming[1].view(B * P, P),
-                                            incoming[2].view(B * H, H),
-                                            grads[1].view(B * P, P),
-                                            grads[2].view(B * H, H),
-                                            grads[0].data(),
-                                            {grad_weights[0], grad_weights[1]}});
+    selected_kernels(dtype).recurrence_backward({layer,
+                                                 input,
+                                                 reserve.data(),
+                                                 incoming[0].view(rows * width, width),
+                                                 incoming[1].view(B * P, P),
+                                                 incoming[2].view(B * H, H),
+                                                 grads[1].view(B * P, P),
+                                                 grads[2].view(B * H, H),
+                                                 grads[0].data(),
+                                                 {grad_weights[0], grad_weights[1]}});
 
     const double tolerance = std::array{1e-5, 1e-12, 1e-3, 8e-3}[static_cast<int>(dtype)];
     bool close = true;
@@ -238,13 +238,13 @@ void test_recurrence() {
   using Sizes = std::vector<Index>;
   const Case cases[] = {
       {CellKind::kLstm, 1, 1, 0, 1, {1}},
-      {CellKind::kLstm, 128, 160, 0, 1, {3}},              // in place, in slices
-      {CellKind::kLstm, 3, 131, 0, 2, Sizes(35, 1)},       // packed weights, in slices
-      {CellKind::kLstm, 5, 20, 0, 1, Sizes(7, 101)},       // groups and chunks
-      {CellKind::kLstm, 17, 150, 9, 2, falling(13, 5)},    // slices with no part of the projection
-      {CellKind::kLstm, 70, 81, 33, 1, falling(4, 80)},    // slices and chunks
-      {CellKind::kGru, 7, 33, 0, 2, falling(31, 29)},      // ragged groups
-      {CellKind::kGru, 523, 65, 0, 1, {2, 2, 1}, false},   // more than one block of depth
+      {CellKind::kLstm, 128, 160, 0, 1, {3}},             // in place, in slices
+      {CellKind::kLstm, 3, 131, 0, 2, Sizes(35, 1)},      // packed weights, in slices
+      {CellKind::kLstm, 5, 20, 0, 1, Sizes(7, 101)},      // groups and chunks
+      {CellKind::kLstm, 17, 150, 9, 2, falling(13, 5)},   // slices with no part of the projection
+      {CellKind::kLstm, 70, 81, 33, 1, falling(4, 80)},   // slices and chunks
+      {CellKind::kGru, 7, 33, 0, 2, falling(31, 29)},     // ragged groups
+      {CellKind::kGru, 523, 65, 0, 1, {2, 2, 1}, false},  // more than one block of depth
       {CellKind::kRnnTanh, 33, 257, 0, 2, Sizes(17, 2)},
       {CellKind::kRnnRelu, 2, 15, 0, 1, falling(5, 5), false},
   };
@@ -261,9 +261,9 @@ void test_recurrence() {
       for (int dtype = 0; dtype < 4; ++dtype) {
         const auto [schedule, threads] = pools[run++ % 5];
         use_pool(schedule, threads);
-        problem.check(static_cast<Dtype>(dtype),
-                      "case " + std::to_string(&c - cases) + ", " + set + ", dtype " +
-                          std::to_string(dtype) + ", " + std::to_string(threads) + " threads");
+        problem.check(static_cast<Dtype>(dtype), "case " + std::to_string(&c - cases) + ", " + set +
+                                                     ", dtype " + std::to_string(dtype) + ", " +
+                                                     std::to_string(threads) + " threads");
       }
     }
   }

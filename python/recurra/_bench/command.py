@@ -76,7 +76,7 @@ def _own_rows(options: argparse.Namespace, parser: argparse.ArgumentParser) -> l
     projection = given.get("proj_size")
     if projection and (options.module != "LSTM" or projection >= given["hidden_size"]):
         parser.error("--proj-size needs --module LSTM and a larger --hidden-size")
-    shape = {"steps": 1 if cell else 100, "batch": 1} | given
+    shape: dict[str, Any] = {"steps": 1 if cell else 100, "batch": 1} | given
     return [Row("yours", "", options.module, train=train, **shape) for train in (False, True)]
 
 

@@ -30,7 +30,7 @@ def onnx_call(row: Row, module: torch.nn.Module, arguments: list[Tensor]) -> Cal
         ends = [""] if row.is_cell else [f"_l{layer}", f"_l{layer}_reverse"][:directions]
         both = torch.stack([getattr(module, name + end) for end in ends])
         order = _GATE_ORDER[op]
-        return both.unflatten(1, (len(order), -1))[:, order].flatten(1, 2)
+        return torch.unflatten(both, 1, (len(order), -1))[:, order].flatten(1, 2)
 
     def node(kind: str, inputs: list[str], outputs: list[str], **attributes: Any) -> None:
         nodes.append(helper.make_node(kind, inputs, outputs, **attributes))

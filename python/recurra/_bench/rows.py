@@ -53,7 +53,8 @@ class Row:
             options["proj_size"] = self.proj_size
         module: torch.nn.Module
         module = getattr(torch.nn, self.module)(self.input_size, self.hidden_size, **options)
-        return module.train(self.train)
+        module.train(self.train)
+        return module
 
 
 MODULES = tuple(nn.__all__)

@@ -40,9 +40,12 @@ def check_agreement(contenders: Mapping[str, Contender]) -> None:
 
 def finished(call: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     """`call`, made to wait for the device."""
-    if device.type != "cuda":
-        return call
-    return lambda: (call(), torch.cuda.synchronize(device))
+
+    def call_and_wait() -> None:
+        call()
+        torch.cuda.synchronize(device)
+
+    return call_and_wait if device.type == "cuda" else call
 
 
 def _burst(call: Callable[[], Any], seconds: float) -> list[float]:

@@ -59,7 +59,8 @@ class Case:
             torch.default_generator.manual_seed(self.seed)
             module: torch.nn.Module
             module = getattr(torch.nn, self.module)(self.input_size, self.hidden_size, **options)
-        return module.to(dtype)
+        module.to(dtype)
+        return module
 
     def arguments(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
         """(input, hx)"""
@@ -137,7 +138,7 @@ CASES = (
 # for Triton's interpreter.
 LARGE_CASES = (
     Case("LSTM", 65, 129, steps=40, batch=7, bidirectional=True),
-    Case("LSTM", 37, 530, steps=37, batch=1, num_layers=2),
+    Case("LSTM", 37, 530, steps=44, batch=3, num_layers=2),
     Case("LSTM", 24, 150, proj_size=70, lengths=tuple(range(25, 0, -1))),
     Case("LSTM", 15, 20, steps=9, batch=257, batch_first=True),
     Case("GRU", 520, 97, lengths=(40, 3, 17, 40, 1, 29, 8, 33, 21, 39, 40, 38, 37, 36, 35)),

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from recurra._spec import KINDS
@@ -26,7 +27,7 @@ def _run(
 ) -> tuple[Any, Tensor, Tensor]:
     # torch's own search for replaced weights takes microseconds; usually none has been.
     registered = map(module._parameters.get, module._flat_weights_names)
-    if torch.compiler.is_compiling() or not all(map(is_, registered, module._flat_weights)):
+    if is_dynamo_compiling() or not all(map(is_, registered, module._flat_weights)):
         module._update_flat_weights()
     description = (
         KINDS[module.mode],
@@ -46,7 +47,7 @@ def _run(
 class LSTM(torch.nn.LSTM):
     """`torch.nn.LSTM` on fused kernels, with the same arguments, parameters and results."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, input: Input, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Input, tuple[Tensor, Tensor]]:
         if is_traced(input):
@@ -58,9 +59,7 @@ class LSTM(torch.nn.LSTM):
 class GRU(torch.nn.GRU):
     """`torch.nn.GRU` on fused kernels, with the same arguments, parameters and results."""
 
-    def forward(  # type: ignore[override]
-        self, input: Input, hx: Tensor | None = None
-    ) -> tuple[Input, Tensor]:
+    def forward(self, input: Input, hx: Tensor | None = None) -> tuple[Input, Tensor]:
         if is_traced(input):
             return trace(self, torch.nn.GRU, input, hx)  # type: ignore[no-any-return]
         return _run(self, input, hx, None)[:2]
@@ -69,9 +68,7 @@ class GRU(torch.nn.GRU):
 class RNN(torch.nn.RNN):
     """`torch.nn.RNN` on fused kernels, with the same arguments, parameters and results."""
 
-    def forward(  # type: ignore[override]
-        self, input: Input, hx: Tensor | None = None
-    ) -> tuple[Input, Tensor]:
+    def forward(self, input: Input, hx: Tensor | None = None) -> tuple[Input, Tensor]:
         if is_traced(input):
             return trace(self, torch.nn.RNN, input, hx)  # type: ignore[no-any-return]
         return _run(self, input, hx, None)[:2]

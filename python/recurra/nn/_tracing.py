@@ -9,7 +9,7 @@ from torch.fx import Proxy
 
 
 def is_traced(input: object) -> bool:
-    return isinstance(input, Proxy) or torch.jit.is_tracing()
+    return isinstance(input, Proxy) or torch._C._is_tracing()
 
 
 def trace(module: torch.nn.Module, stock: type[torch.nn.Module], input: Any, hx: Any) -> Any:

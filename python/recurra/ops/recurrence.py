@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.nn.utils.rnn import PackedSequence
 
 from recurra._spec import CELLS, GRU, LSTM, Description, Result, Spec
@@ -29,7 +29,7 @@ def recurrent(
         may_go_direct()
         and try_forward
         and not dropout
-        and not needs_gradient((input, h0, c0, *weights))
+        and not (is_grad_enabled() and needs_gradient((input, h0, c0, *weights)))
     ):
         result: Result | None = try_forward(description, input, h0, c0, weights, None, None)
         if result is not None:
@@ -90,8 +90,8 @@ def _run(
         return PackedSequence(output, *packed[1:]), *_reorder(packed.unsorted_indices, h, c)
 
     if input.dim() == (1 if spec.single_step else 2):
-        input, h, c = (None if t is None else t.unsqueeze(-2) for t in (input, h, c))
-        result = _stack(route, spec, input, h, c, weights, None, dropout)
+        h, c = (None if state is None else state.unsqueeze(-2) for state in (h, c))
+        result = _stack(route, spec, input.unsqueeze(-2), h, c, weights, None, dropout)
         output, h, c = (None if t is None else t.squeeze(-2) for t in result)
         return output, h, c
 
@@ -108,6 +108,10 @@ def _reorder(indices: Tensor | None, h: Tensor | None, c: Tensor | None) -> tupl
     return h, c
 
 
+def _by_layer(state: Tensor | None, layers: int) -> list[Any]:
+    return [None] * layers if state is None else list(state.chunk(layers))
+
+
 def _stack(
     route: Route,
     spec: Spec,
@@ -122,9 +126,7 @@ def _stack(
         single = spec.layer(0) if spec.batch_first else spec
         return layer.run(route, single, x, h0, c0, weights, batch_sizes)
     each = len(weights) // spec.layers
-    hs: list[Any]
-    cs: list[Any]
-    hs, cs = ([None] * spec.layers if s is None else [*s.chunk(spec.layers)] for s in (h0, c0))
+    hs, cs = _by_layer(h0, spec.layers), _by_layer(c0, spec.layers)
     for i in range(spec.layers):
         if i and dropout:
             x = torch.dropout(x, dropout, True)

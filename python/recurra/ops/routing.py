@@ -17,12 +17,12 @@ from torch._C import (
     _are_functorch_transforms_active,
     _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
-    _is_tracing,  # type: ignore[attr-defined]
+    _is_tracing,
     _len_torch_dispatch_stack,
     is_grad_enabled,
 )
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from recurra._spec import KERNEL_DTYPES
 from recurra.native import extension
@@ -103,9 +103,14 @@ def is_captured() -> bool:
 
 
 def may_go_direct() -> bool:
-    """Whether the CPU kernel may be called behind torch's back. Single steps pay for each test."""
+    """Whether the CPU kernel may be called behind torch's back.
+
+    Single steps pay for each Python call here, so `is_captured` is written out.
+    """
     return not (
-        is_captured()
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or (_is_torch_function_mode_enabled() and _is_key_included(_PRE_DISPATCH))
         or _is_any_autocast_enabled()
         or _is_tracing()
         or _are_functorch_transforms_active()

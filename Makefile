@@ -1,0 +1,53 @@
+# Each target sets up what it needs, in $(VENV). Pass flags with ARGS="...".
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CPP := $(shell find csrc -name '*.h' -o -name '*.cpp')
+
+.PHONY: bench build check example figures format lint test test-cpp test-install
+
+bench: build
+	$(BIN)/recurra bench $(ARGS)
+
+check: build
+	$(BIN)/recurra check $(ARGS)
+
+# Waiting threads sleep, because the workers together have more threads than there are cores.
+test: build
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+test-cpp: $(VENV)/ready
+	$(BIN)/python csrc/build.py $(ARGS)
+
+test-install: $(VENV)/ready
+	$(BIN)/python -m pytest -q tests/install $(ARGS)
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run -Werror $(CPP)
+
+format: $(VENV)/ready
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+# The example needs only the weights in Resemblyzer's package, not its audio libraries.
+example: build
+	$(BIN)/pip install --quiet --no-deps resemblyzer
+	$(BIN)/python examples/speaker_encoder.py
+
+# Measures again what docs/benchmarks.md and the README show.
+figures: build
+	$(BIN)/recurra bench --device cpu --seconds 10 --memory \
+		--json benchmarks/results/cpu.json --chart docs/speed-up.png
+
+build: $(VENV)/ready
+	@$(BIN)/python setup.py --quiet build_ext --inplace
+
+$(VENV)/ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-build-isolation -e '.[bench,lint,test]'
+	touch $@

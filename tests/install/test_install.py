@@ -1,0 +1,76 @@
+"""The ways to install, each used from outside the checkout. Run with `make test-install`.
+
+The wheel that is built here stays in dist/.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+USE = """
+import sys, torch, recurra, recurra.kernels
+assert recurra.__file__.startswith(sys.argv[1]) and recurra.kernels.__file__.startswith(sys.argv[1])
+lstm, x = torch.nn.LSTM(3, 4), torch.randn(5, 2, 3)
+expected = lstm(x)
+torch.testing.assert_close(recurra.convert(lstm)(x), expected)
+print(recurra.explain(lstm, x))
+"""
+# Unoptimised builds are quicker, and these tests are about packaging.
+QUICK = {"CXXFLAGS": "-O0"}
+
+
+def run(*command, cwd, **variables):
+    environment = os.environ | variables
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def install_and_use(folder, *source, **variables):
+    site = folder / "site"
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-cache-dir", "--target", site]
+    run(*pip, *source, cwd=folder, **variables)
+    assert (site / "bin" / "recurra").exists() and (site / "recurra" / "py.typed").exists()
+    assert not (site / "kernels").exists()
+    # Without `site`, the checkout's own editable install cannot stand in for this one.
+    path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    return run(sys.executable, "-S", "-c", USE, site, cwd=folder, PYTHONPATH=path)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A repository with the files of this one, and a space in its name."""
+    copy = tmp_path / "a checkout"
+    files = run("git", "ls-files", "-co", "--exclude-standard", "-z", cwd=ROOT).stdout
+    for name in filter(lambda name: (ROOT / name).is_file(), files.split("\0")):
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, copy / name)
+    run("git", "init", cwd=copy)
+    run("git", "add", "-A", cwd=copy)
+    run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-m", "copy", cwd=copy)
+    return copy
+
+
+def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    run(sys.executable, "-m", "build", "--outdir", ROOT / "dist", cwd=checkout)
+    (wheel,) = ROOT.glob("dist/*.whl")
+    assert "cpu kernel" in install_and_use(tmp_path, wheel).stdout
+
+
+def test_offline_without_build_isolation(checkout, tmp_path):
+    flags = ["--no-build-isolation", "--no-index"]
+    assert "cpu kernel" in install_and_use(tmp_path, *flags, checkout, **QUICK).stdout
+
+
+def test_a_git_url_without_a_compiler(checkout, tmp_path):
+    plain = checkout.rename(tmp_path / "repository")
+    done = install_and_use(tmp_path, f"git+{plain.as_uri()}", CXX="no-such-compiler")
+    assert "reference: no CPU kernels" in done.stdout
+    assert done.stderr.count("RuntimeWarning") == 1
