@@ -51,10 +51,8 @@ class Row:
             options = {"num_layers": self.layers, "bidirectional": self.bidirectional}
         if self.proj_size:
             options["proj_size"] = self.proj_size
-        module: torch.nn.Module
-        module = getattr(torch.nn, self.module)(self.input_size, self.hidden_size, **options)
-        module.train(self.train)
-        return module
+        kind: type[torch.nn.Module] = getattr(torch.nn, self.module)
+        return kind(self.input_size, self.hidden_size, **options).train(self.train)
 
 
 MODULES = tuple(nn.__all__)

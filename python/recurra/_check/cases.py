@@ -55,12 +55,11 @@ class Case:
             options["proj_size"] = self.proj_size
         if self.relu:
             options["nonlinearity"] = "relu"
+        kind: type[torch.nn.Module] = getattr(torch.nn, self.module)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
-            module: torch.nn.Module
-            module = getattr(torch.nn, self.module)(self.input_size, self.hidden_size, **options)
-        module.to(dtype)
-        return module
+            module = kind(self.input_size, self.hidden_size, **options)
+        return module.to(dtype)
 
     def arguments(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
         """(input, hx)"""
