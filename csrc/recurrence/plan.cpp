@@ -6,9 +6,9 @@ namespace {
 // Work is counted in multiply-adds. With one row, a product waits for the level-2 cache and takes
 // as long as this many rows would.
 constexpr Index kLeastRows = 2;
-// About four microseconds. Starting a thread costs one or two, and far more if it has gone to
+// About two microseconds. Starting a thread costs about one, and far more if it has gone to
 // sleep.
-constexpr Index kWorkPerThread = 384 << 10;
+constexpr Index kWorkPerThread = 192 << 10;
 // About a microsecond. Slices meet in 60 nanoseconds if they share a cache, else in a few hundred.
 constexpr Index kWorkPerStep = 48 << 10;
 // Weights of this size come from a core's level-2 cache, or most of them do.

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 
 def is_traced(input: object) -> bool:
-    return isinstance(input, Proxy) or torch._C._is_tracing()
+    return isinstance(input, Proxy) or (not is_dynamo_compiling() and torch._C._is_tracing())
 
 
 def trace(module: torch.nn.Module, stock: type[torch.nn.Module], input: Any, hx: Any) -> Any:
