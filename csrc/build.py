@@ -22,6 +22,7 @@ CSRC = Path(__file__).resolve().parent
 
 SHARED_SOURCES = [
     "dispatch.cpp",
+    "attention/plan.cpp",
     "core/scratch.cpp",
     "core/threads.cpp",
     "recurrence/plan.cpp",
@@ -72,6 +73,10 @@ def targets_x86() -> bool:
     return run.stdout.startswith(("x86_64", "amd64"))
 
 
+def sources_in(folder: str) -> list[str]:
+    return sorted(f"{folder}/{path.name}" for path in (CSRC / folder).glob("*.cpp"))
+
+
 def compile_commands(
     folder: Path, sources: Sequence[str], flags: Sequence[str], *, wide: bool = False
 ) -> list[Command]:
@@ -88,7 +93,7 @@ def compile_commands(
         sets |= {"avx2": AVX2, "avx512": AVX512}
         flags.append("-DRECURRA_WITH_AVX")
         if compiles(BF16_PROBE, ["-mavx512bf16"]).returncode == 0:
-            sets["avx512bf16"] = [*AVX512, "-mavx512bf16"]
+            sets["avx512bf16"] = [*AVX512, "-mavx512bf16", "-DRECURRA_PAIRS"]
             flags.append("-DRECURRA_WITH_BF16")
 
     def command(source: str, name: str, extra: Sequence[str] = ()) -> Command:
@@ -155,7 +160,7 @@ def build_extension(folder: Path, output: Path) -> None:
     except subprocess.CalledProcessError as error:
         raise ToolchainError(f"GCC or Clang and Python.h are needed: {error.stderr}") from error
     folder = folder.resolve()
-    sources = ["python/module.cpp", "python/recurrence.cpp", "python/tensor.cpp"]
+    sources = sources_in("python")
     objects = compile_commands(folder, sources, ["-O2", "-DNDEBUG", *includes])
     darwin = ["-undefined", "dynamic_lookup"] if platform.system() == "Darwin" else []
     compile_and_link(folder, objects, ["-shared", *darwin], output.resolve())
@@ -169,7 +174,7 @@ def main() -> int:
     folder = CSRC.parent / "build" / f"tests-{options.sanitize or 'plain'}"
     sanitize = [f"-fsanitize={options.sanitize}"] if options.sanitize else []
     flags = ["-O1", "-g1", "-Werror", "-DRECURRA_CHECK_MEMORY", "-fno-sanitize-recover=all"]
-    sources = sorted(f"tests/{path.name}" for path in (CSRC / "tests").glob("*.cpp"))
+    sources = sources_in("tests")
     objects = compile_commands(folder, sources, [*flags, *sanitize], wide=True)
     compile_and_link(folder, objects, sanitize, folder / "tests")
     return subprocess.run([*shlex.split(options.emulator), str(folder / "tests")]).returncode

@@ -68,6 +68,8 @@ void select_instruction_set(const std::string& name) {
 
 std::string selected_instruction_set() { return selected.load()->name; }
 
+const Kernels& selected_kernels() { return *selected.load()->kernels; }
+
 const Kernels& selected_kernels(Dtype dtype) {
   const InstructionSet& set = *selected.load();
   return *(dtype == Dtype::kBfloat16 && set.for_bfloat16 ? set.for_bfloat16 : set.kernels);

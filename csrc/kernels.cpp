@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace that RECURRA_ISA names.
 #include "kernels.h"
 
+#include "attention/run.h"
 #include "recurrence/backward.h"
 #include "recurrence/cells.h"
 #include "recurrence/forward.h"
@@ -8,7 +9,7 @@
 namespace recurra::RECURRA_ISA {
 namespace {
 
-// A build with kPairs is given bfloat16 alone (see dispatch.cpp).
+// A build with kPairs is given recurrence in bfloat16 alone (see dispatch.cpp).
 template <template <class, class> class Loop, class Problem>
 void run(const Problem& problem) {
   with_cell(problem.layer.cell, [&](auto cell) {
@@ -21,9 +22,25 @@ void run(const Problem& problem) {
   });
 }
 
+template <auto Single, auto Double, class Problem>
+void by_dtype(const Problem& problem) {
+  problem.dtype == Dtype::kFloat64 ? Double(problem) : Single(problem);
+}
+
+constexpr Kernels table() {
+  Kernels all{};
+  all.recurrence_forward = run<ForwardLoop, Forward>;
+  all.recurrence_backward = run<BackwardLoop, Backward>;
+#ifndef RECURRA_PAIRS
+  all.attention_forward = by_dtype<attention_forward<float>, attention_forward<double>>;
+  all.attention_backward = by_dtype<attention_backward<float>, attention_backward<double>>;
+#endif
+  return all;
+}
+
 }  // namespace
 
 extern const Kernels kernels;
-const Kernels kernels = {run<ForwardLoop, Forward>, run<BackwardLoop, Backward>};
+const Kernels kernels = table();
 
 }  // namespace recurra::RECURRA_ISA

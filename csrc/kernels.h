@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "attention/problem.h"
 #include "recurrence/problem.h"
 
 namespace recurra {
@@ -11,6 +12,8 @@ namespace recurra {
 struct Kernels {
   void (*recurrence_forward)(const Forward&);
   void (*recurrence_backward)(const Backward&);
+  void (*attention_forward)(const AttentionForward&);
+  void (*attention_backward)(const AttentionBackward&);
 };
 
 // The instruction sets that this CPU runs, slowest first.
@@ -19,6 +22,8 @@ std::vector<std::string> instruction_sets();
 // Throws std::invalid_argument unless `name` is one of instruction_sets().
 void select_instruction_set(const std::string& name);
 std::string selected_instruction_set();
+const Kernels& selected_kernels();
+// For the recurrent kernels, which may have a faster version for a dtype.
 const Kernels& selected_kernels(Dtype dtype);
 
 }  // namespace recurra

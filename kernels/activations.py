@@ -1,10 +1,37 @@
 """Activations that are right to a few ulps, never overflow, and keep NaN.
 
-They use only `tl.exp`, so the interpreter runs the code that the GPU does.
+But for `reciprocal`, the interpreter runs the code that the GPU does.
 """
 
 import triton
 import triton.language as tl
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """To an ulp, in one instruction. A division takes several more to allow for subnormals."""
+    if _INTERPRETED or x.dtype == tl.float64:
+        result = 1 / x
+    else:
+        result = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+        )
+    return result
+
+
+@triton.jit
+def precise_exp(x: tl.tensor) -> tl.tensor:
+    """For results that are normal numbers. In float32, `tl.exp` loses a bit each time x doubles."""
+    if x.dtype == tl.float64:
+        result = tl.exp(x)
+    else:
+        n = tl.floor(x * 1.4426950408889634 + 0.5)
+        # ln 2 in two parts, the first short enough for its multiples to be exact.
+        rest = x - n * 0.693145751953125 - n * 1.4286068203094172e-6
+        result = tl.exp(rest) * ((n.to(tl.int32) + 127) << 23).to(tl.float32, bitcast=True)
+    return result
 
 
 @triton.jit

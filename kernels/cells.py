@@ -12,7 +12,7 @@ A cell without c passes it through.
 import triton
 import triton.language as tl
 
-from recurra._spec import GRU, LSTM, RNN_RELU, RNN_TANH
+from recurra._spec.recurrence import GRU, LSTM, RNN_RELU, RNN_TANH
 
 from .activations import sigmoid, tanh
 

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,16 @@ _collected: ContextVar[list[Any] | None] = ContextVar("compiled kernels", defaul
 def on_device(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     """Triton launches on the current device, and on that device's current stream."""
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+
+
+def processors(tensor: torch.Tensor) -> int:
+    """The card's number of multiprocessors. Without a card it is small, to keep tests small."""
+    return _processors(tensor.device.index) if tensor.is_cuda else 8
+
+
+@cache
+def _processors(index: int) -> int:
+    return int(torch.cuda.get_device_properties(index).multi_processor_count)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._spec import Result, Spec, compute_dtype
+from recurra._spec import compute_dtype, readable
+from recurra._spec.recurrence import Result, Spec
 
 from . import cells, stepwise, tuning
 from .launch import launch, on_device
@@ -85,7 +86,7 @@ class _Layer:
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor._is_zerotensor() else tensor.resolve_neg().contiguous()
+    return readable(tensor).contiguous()
 
 
 def forward(

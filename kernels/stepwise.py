@@ -21,6 +21,8 @@ whose tokens begin at `first`. No argument that varies with T or the lengths is 
 import triton
 import triton.language as tl
 
+from .operands import rounded
+
 
 @triton.jit
 def _tile(WIDTH: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr) -> tl.tuple:
@@ -33,15 +35,6 @@ def _tile(WIDTH: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr) -> tl.tu
     rows = program // TILES * ROWS + tl.arange(0, ROWS)[:, None]
     units = program % TILES * UNITS + tl.arange(0, UNITS)[None, :]
     return tl.program_id(1).to(tl.int64), rows, units
-
-
-@triton.jit
-def _operand(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """Rounds to TF32. A tensor core would truncate, which shrinks the state at every step."""
-    if PRECISION == "tf32":
-        bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-        x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
-    return x
 
 
 @triton.jit
@@ -69,12 +62,12 @@ def _products(
     for start in range(0, DEPTH, BLOCK):
         k = start + tl.arange(0, BLOCK)
         a = tl.load(left + k[None, :], live & (k[None, :] < DEPTH), other=0.0).to(stored)
-        a = _operand(a, PRECISION)
+        a = rounded(a, PRECISION)
         weights = right + k[:, None].to(tl.int64) * DEPTH_STRIDE
         updated = ()  # type: tl.tuple
         for i in tl.static_range(COUNT):
             b = tl.load(weights + i * COUNT_STRIDE, inside & (k[:, None] < DEPTH), other=0.0)
-            b = _operand(b, PRECISION)
+            b = rounded(b, PRECISION)
             updated += (tl.dot(a, b, sums[i], input_precision=PRECISION, out_dtype=wide),)
         sums = updated
     return sums

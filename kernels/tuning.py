@@ -7,15 +7,21 @@ from typing import Any
 
 import torch
 
-from recurra._spec import Spec
+from recurra._spec.recurrence import Spec
+
+# Left to itself, the assembler may stop at 128 registers and spill.
+ASSEMBLY = {"enable_fp_fusion": True, "maxnreg": 255}
+
+
+def is_tf32(switch: Any) -> bool:
+    return switch.fp32_precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
 def allows_tf32(spec: Spec) -> bool:
     """By the switch that governs the torch module: cuDNN's if that would run it, else cuBLAS's."""
     backends: Any = torch.backends
     cudnn = backends.cudnn.enabled and not spec.single_step
-    switch = backends.cudnn.rnn if cudnn else backends.cuda.matmul
-    return switch.fp32_precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    return is_tf32(backends.cudnn.rnn if cudnn else backends.cuda.matmul)
 
 
 def step_constants(spec: Spec, batch: int, dtype: torch.dtype) -> dict[str, Any]:
@@ -31,7 +37,7 @@ def step_constants(spec: Spec, batch: int, dtype: torch.dtype) -> dict[str, Any]
         "UNITS": 32 if large else 16,
         "BLOCK": 128 // dtype.itemsize,
         "PRECISION": "tf32" if tf32 else "ieee",
-        "enable_fp_fusion": True,
+        **ASSEMBLY,
         "num_warps": 4,
         "num_stages": 3,
     }

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import triton.language as tl
+from recurra.kernels.operands import Strided
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 
@@ -20,6 +21,22 @@ def _narrow(handle):
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
+def _spans(argument):
+    """The addresses of each tensor in it. One that comes without its strides must be contiguous."""
+    if isinstance(argument, Strided):
+        tensor = argument.data
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        yield tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    elif isinstance(argument, tuple):
+        for part in argument:
+            yield from _spans(part)
+    elif isinstance(argument, torch.Tensor):
+        assert argument.is_contiguous()
+        yield argument.data_ptr(), argument.data_ptr() + argument.nbytes
+
+
 @contextmanager
 def checked_interpreter():
     spans = []
@@ -31,9 +48,7 @@ def checked_interpreter():
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
     def watched_launch(self, *arguments, **named):
-        tensors = [a for a in (*arguments, *named.values()) if isinstance(a, torch.Tensor)]
-        assert all(tensor.is_contiguous() for tensor in tensors)
-        spans[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
+        spans[:] = _spans((*arguments, *named.values()))
         assert 0 < self.grid[0] < 2**31 and all(0 < size <= 65535 for size in self.grid[1:])
         return launch(self, *arguments, **named)
 
@@ -41,7 +56,7 @@ def checked_interpreter():
         used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
         if used.size:
             low = int(used.min())
-            high = int(used.max()) + pointers.get_element_ty().primitive_bitwidth // 8
+            high = int(used.max()) + max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
             inside = any(begin <= low and high <= end for begin, end in spans)
             assert inside, "an access outside the kernel's arguments"
 

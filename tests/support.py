@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import recurra
-from recurra._check.cases import Case, leaves, map_tensors
+from recurra._check.cases import Case
+from recurra._check.results import leaves, map_tensors
 from recurra._spec import KERNEL_DTYPES
 
 TESTS = Path(__file__).parent

@@ -7,7 +7,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.checkpoint import checkpoint
 
 import recurra
-from recurra._check.cases import Case, leaves
+from recurra._check.cases import Case
+from recurra._check.results import leaves
 
 
 def as_function(module, arguments):

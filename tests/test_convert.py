@@ -85,7 +85,7 @@ def test_explain_names_the_kernel_or_the_reason(grad):
             "unused": "RNN not called",
             "own": "OwnLSTM skipped: a subclass of torch.nn.LSTM; derive it from recurra.nn.LSTM",
         }
-    assert recurra.explain(model.head, x) == "The model has no recurrent module."
+    assert recurra.explain(model.head, x) == "The model has no module that recurra covers."
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

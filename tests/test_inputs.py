@@ -8,7 +8,8 @@ from support import SMALL, assert_identical, assert_same, each_case, outcome, pa
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import recurra
-from recurra._check.cases import Case, leaves, map_tensors
+from recurra._check.cases import Case
+from recurra._check.results import leaves, map_tensors
 
 LAYOUTS = {
     "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),

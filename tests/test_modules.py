@@ -12,7 +12,8 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 import recurra
 from recurra import functional as F
-from recurra._check.cases import LARGE_CASES, Case, leaves, map_tensors
+from recurra._check.cases import LARGE_CASES, Case
+from recurra._check.results import leaves, map_tensors
 
 LAYER_AND_CELL = [Case("LSTM", steps=40), Case("GRUCell")]
 

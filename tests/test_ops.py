@@ -9,7 +9,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import recurra
-from recurra._check.cases import Case, leaves, map_tensors
+from recurra._check.cases import Case
+from recurra._check.results import leaves, map_tensors
 
 OP, BACKWARD_OP = torch.ops.recurra.recurrent_layer, torch.ops.recurra.recurrent_layer_backward
 
@@ -64,12 +65,12 @@ def test_the_ops_check_their_own_arguments():
 
     with torch.no_grad():
         for op, arguments, message in [
-            (OP, spoiled(forward, 1, forward[1][:, :1]), r"hidden\[0\]"),
-            (OP, spoiled(forward, 3, forward[3][:-1]), "weights must hold"),
-            (OP, spoiled(forward, 5, "QRNN"), "cell must be"),
-            (BACKWARD_OP, spoiled(backward, 8, backward[8][:1]), "reserve"),
-            (BACKWARD_OP, spoiled(backward, 9, backward[9][1:]), "grad_output"),
-            (BACKWARD_OP, spoiled(backward, 12, [True]), "needs"),
+            (OP, spoiled(forward, 2, forward[2][:, :1]), r"hidden\[0\]"),
+            (OP, spoiled(forward, 4, forward[4][:-1]), "weights must hold"),
+            (OP, spoiled(forward, 6, "QRNN"), "cell must be"),
+            (BACKWARD_OP, spoiled(backward, 0, backward[0][:1]), "reserve"),
+            (BACKWARD_OP, spoiled(backward, 1, [backward[1][0][1:], None, None]), r"incoming\[0\]"),
+            (BACKWARD_OP, spoiled(backward, 2, [True]), "needs"),
         ]:
             with pytest.raises((RuntimeError, ValueError), match=message):
                 op(*arguments)

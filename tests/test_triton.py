@@ -9,7 +9,7 @@ from support import SMALL, TESTS, assert_identical, assert_same, each_case, outc
 import recurra
 from recurra._check.cases import Case
 from recurra._check.compare import Oracle
-from recurra._spec import GRU, RNN_RELU, Spec
+from recurra._spec.recurrence import GRU, RNN_RELU, Spec
 
 pytest.importorskip("triton")
 

@@ -30,6 +30,18 @@ void parallel(Index count, F body) {
   run_on_pool(count, call, &body);
 }
 
+// Calls body(worker, task) for each task, in the order in which workers become free. No two calls
+// for one worker overlap.
+template <class F>
+void take_tasks(Index tasks, Index workers, F body) {
+  std::atomic<Index> next{0};
+  parallel(workers, [&](Range own) {
+    for (Index task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
+      body(own.begin, task);
+    }
+  });
+}
+
 // The progress of one slice of a team's work. Each counter has its own pair of cache lines,
 // because the prefetcher fetches lines in pairs.
 struct SliceProgress {

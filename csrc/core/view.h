@@ -7,10 +7,13 @@ namespace recurra {
 
 using Index = std::int64_t;
 
-enum class Dtype { kFloat32, kFloat64, kFloat16, kBfloat16 };
+enum class Dtype { kFloat32, kFloat64, kFloat16, kBfloat16, kBool };
 
 constexpr Index size_of(Dtype dtype) {
-  return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
+  return dtype == Dtype::kFloat64   ? 8
+         : dtype == Dtype::kFloat32 ? 4
+         : dtype == Dtype::kBool    ? 1
+                                    : 2;
 }
 
 // The type of state and sums.

@@ -4,6 +4,7 @@
 
 #include "core/threads.h"
 #include "kernels.h"
+#include "python/attention.h"
 #include "python/recurrence.h"
 #include "python/tensor.h"
 
@@ -28,4 +29,6 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("selected_instruction_set", recurra::selected_instruction_set);
   module.def("recurrence_forward", recurra::recurrence_forward);
   module.def("recurrence_backward", recurra::recurrence_backward);
+  module.def("attention_forward", recurra::attention_forward);
+  module.def("attention_backward", recurra::attention_backward);
 }

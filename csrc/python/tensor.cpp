@@ -1,5 +1,6 @@
 #include "python/tensor.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace py = pybind11;
@@ -26,7 +27,7 @@ struct DlExchange {
 };
 
 constexpr int kDlCpu = 1;
-constexpr int kDlInt = 0, kDlFloat = 2, kDlBfloat = 4;
+constexpr int kDlInt = 0, kDlFloat = 2, kDlBfloat = 4, kDlBool = 6;
 constexpr std::uint64_t kLargestOffset = std::uint64_t{1} << 40;
 
 const DlExchange* exchange = nullptr;
@@ -48,7 +49,7 @@ Tensor read(py::handle object, DlTensor& raw) {
     throw Declined{};
   }
   require(raw.device_type == kDlCpu && raw.data && raw.lanes == 1);
-  require(raw.rank >= 1 && raw.rank <= 3 && raw.strides);
+  require(raw.rank >= 1 && raw.rank <= kMostAxes && raw.strides);
   Tensor tensor;
   tensor.data = static_cast<char*>(raw.data) + raw.byte_offset;
   tensor.shape.rank = raw.rank;
@@ -75,7 +76,7 @@ Index Shape::count() const {
 }
 
 bool Shape::operator==(const Shape& other) const {
-  return rank == other.rank && sizes[0] == other[0] && sizes[1] == other[1] && sizes[2] == other[2];
+  return rank == other.rank && std::equal(sizes, sizes + rank, other.sizes);
 }
 
 bool Tensor::contiguous() const {
@@ -117,6 +118,14 @@ Tensor read_floats(py::handle object) {
   return tensor;
 }
 
+Tensor read_flags(py::handle object) {
+  DlTensor raw;
+  Tensor tensor = read(object, raw);
+  require(raw.type_code == kDlBool && raw.bits == 8);
+  tensor.dtype = Dtype::kBool;
+  return tensor;
+}
+
 Tensor read_indices(py::handle object) {
   DlTensor raw;
   const Tensor tensor = read(object, raw);
@@ -125,8 +134,8 @@ Tensor read_indices(py::handle object) {
 }
 
 py::object new_empty(py::handle like, const Shape& shape) {
-  py::object sizes[3];
-  PyObject* arguments[4] = {like.ptr()};
+  py::object sizes[kMostAxes];
+  PyObject* arguments[kMostAxes + 1] = {like.ptr()};
   for (int axis = 0; axis < shape.rank; ++axis) {
     sizes[axis] = py::int_(shape[axis]);
     arguments[axis + 1] = sizes[axis].ptr();

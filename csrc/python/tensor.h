@@ -19,9 +19,11 @@ inline void require(bool condition) {
   if (!condition) throw Declined{};
 }
 
+constexpr int kMostAxes = 4;
+
 struct Shape {
   int rank = 0;
-  Index sizes[3] = {0, 0, 0};
+  Index sizes[kMostAxes] = {};
 
   Shape() = default;
   Shape(std::initializer_list<Index> list) {
@@ -32,12 +34,12 @@ struct Shape {
   bool operator==(const Shape& other) const;
 };
 
-// A plain strided CPU tensor of at most three axes that is not empty.
+// A plain strided CPU tensor of at most kMostAxes that is not empty.
 struct Tensor {
   char* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
   Shape shape;
-  Index strides[3] = {0, 0, 0};
+  Index strides[kMostAxes] = {};
 
   bool contiguous() const;
 };
@@ -47,6 +49,7 @@ void set_tensor_types(pybind11::handle tensor, pybind11::handle parameter);
 
 // These throw Declined for anything else.
 Tensor read_floats(pybind11::handle object);
+Tensor read_flags(pybind11::handle object);
 Tensor read_indices(pybind11::handle object);  // contiguous int64; `dtype` means nothing
 
 // like.new_empty(*shape)

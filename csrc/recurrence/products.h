@@ -10,13 +10,6 @@ namespace recurra::RECURRA_ISA {
 // Units whose gates are computed together, and then used while they are in the level-1 cache.
 constexpr Index kStripUnits = 64;
 
-// A vector may be read from any column of any row.
-template <class T>
-Rows<T> take_rows(Scratch& scratch, Index rows, Index columns) {
-  const Index stride = padded<T>(columns);
-  return {scratch.take<T>(rows * stride + kLanes<T>), stride};
-}
-
 // A contiguous matrix in a tensor's dtype.
 struct Matrix {
   void* data = nullptr;

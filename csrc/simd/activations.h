@@ -43,19 +43,37 @@ RECURRA_INLINE Exponential<V> exponential(V x) {
 }
 
 template <class V>
-RECURRA_INLINE V clamp(V x, Lane<V> low, Lane<V> high) {
+RECURRA_INLINE V at_least(V x, Lane<V> low) {
 #if defined(__AVX512F__) && !defined(__clang__)  // GCC would compare and blend
-  if constexpr (sizeof(low) == 4) {
-    const __m512 above = _mm512_maskz_max_ps(0xffff, _mm512_set1_ps(low), x);
-    return _mm512_maskz_min_ps(0xffff, _mm512_set1_ps(high), above);
-  }
+  if constexpr (sizeof(low) == 4) return _mm512_maskz_max_ps(0xffff, _mm512_set1_ps(low), x);
 #elif defined(__AVX2__) && !defined(__clang__)
-  if constexpr (sizeof(low) == 4) {
-    return _mm256_min_ps(_mm256_set1_ps(high), _mm256_max_ps(_mm256_set1_ps(low), x));
-  }
+  if constexpr (sizeof(low) == 4) return _mm256_max_ps(_mm256_set1_ps(low), x);
 #endif
-  x = x < low ? splat(low) : x;
+  return x < low ? splat(low) : x;
+}
+
+template <class V>
+RECURRA_INLINE V at_most(V x, Lane<V> high) {
+#if defined(__AVX512F__) && !defined(__clang__)
+  if constexpr (sizeof(high) == 4) return _mm512_maskz_min_ps(0xffff, _mm512_set1_ps(high), x);
+#elif defined(__AVX2__) && !defined(__clang__)
+  if constexpr (sizeof(high) == 4) return _mm256_min_ps(_mm256_set1_ps(high), x);
+#endif
   return x > high ? splat(high) : x;
+}
+
+template <class V>
+RECURRA_INLINE V clamp(V x, Lane<V> low, Lane<V> high) {
+  return at_most(at_least(x, low), high);
+}
+
+// exp(x) for x up to zero. Results too small to be normal numbers are zero.
+template <class V>
+RECURRA_INLINE V decay(V x) {
+  using T = Lane<V>;
+  // At this limit the exponent's bits are all zero.
+  const Exponential<V> e = exponential(at_least(x, T(sizeof(T) == 4 ? -88 : -709)));
+  return e.scale * e.rest + e.scale;
 }
 
 template <class V>
@@ -66,12 +84,22 @@ RECURRA_INLINE V sigmoid(V x) {
   return T(1) / (e.scale * (e.rest + T(1)) + T(1));
 }
 
+// exp(2 x), as far as it matters to tanh.
+template <class V>
+RECURRA_INLINE Exponential<V> twice_exponential(V x) {
+  return exponential(clamp(x + x, Lane<V>(-40), Lane<V>(40)));
+}
+
+template <class V>
+RECURRA_INLINE V tanh(Exponential<V> twice) {
+  using T = Lane<V>;
+  const V expm1 = twice.scale * twice.rest + (twice.scale - T(1));  // accurate also near zero
+  return expm1 / (expm1 + T(2));
+}
+
 template <class V>
 RECURRA_INLINE V tanh(V x) {
-  using T = Lane<V>;
-  const Exponential<V> e = exponential(clamp(x + x, T(-40), T(40)));
-  const V expm1 = e.scale * e.rest + (e.scale - T(1));  // keeps its relative accuracy near zero
-  return expm1 / (expm1 + T(2));
+  return tanh(twice_exponential(x));
 }
 
 // `value` where `test` is positive or NaN, and zero elsewhere.

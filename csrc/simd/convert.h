@@ -92,6 +92,23 @@ RECURRA_INLINE void store_as(Stored* to, Vec<T> v, Index count) {
   }
 }
 
+// A vector's worth of bytes, each in a lane as wide as T.
+template <class T>
+RECURRA_INLINE Bits<T> load_flags(const char* from) {
+  typename VectorOf<std::uint8_t, kLanes<T>>::type bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) {
+    return bit_cast<Bits<T>>(_mm512_maskz_cvtepu8_epi32(0xffff, bit_cast<__m128i>(bytes)));
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) {
+    return bit_cast<Bits<T>>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<long long>(bytes))));
+  }
+#endif
+  return __builtin_convertvector(bytes, Bits<T>);
+}
+
 // Calls f with `data` as a pointer to its dtype, which is T or, for float, a 16-bit one.
 template <class T, class F>
 RECURRA_INLINE void with_stored(const void* data, Dtype dtype, F&& f) {

@@ -158,10 +158,11 @@ void multiply_pairs(Index rows, Range k, Left<T> a, const Right<T>& b, Rows<T> c
 // `init` may be absent, a bias, or C itself. Sums start from zero in each block of depth, which
 // also keeps long sums accurate.
 template <class T>
-void gemm(Index rows, Index depth, Left<T> a, const Right<T>& b, Rows<T> c, Rows<T> init) {
+void gemm(Index rows, Index depth, Left<T> a, const Right<T>& b, Rows<T> c, Rows<T> init,
+          Index block_depth = kBlockDepth) {
   if (b.columns == 0) return;
   // One tile cannot reuse B. If B is row-major, shallow blocks keep its reads close to sequential.
-  const Index depth_blocks = ceil_div(depth, b.stride && rows <= kTileRows ? 32 : kBlockDepth);
+  const Index depth_blocks = ceil_div(depth, b.stride && rows <= kTileRows ? 32 : block_depth);
   const Index row_blocks = ceil_div(rows, kBlockRows);
   for (Index depth_block = 0; depth_block < depth_blocks; ++depth_block, init = c) {
     const Range k = share(depth, depth_block, depth_blocks, kPackedRows);

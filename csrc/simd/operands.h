@@ -46,6 +46,13 @@ struct Rows {
   Left<T> transposed() const { return {data, 1, stride}; }
 };
 
+// A vector may be read from any column of any row.
+template <class T>
+Rows<T> take_rows(Scratch& scratch, Index rows, Index columns) {
+  const Index stride = padded<T>(columns);
+  return {scratch.take<T>(rows * stride + kLanes<T>), stride};
+}
+
 // The rows of B that share one packed row.
 constexpr Index kPackedRows = kPairs ? 2 : 1;
 

@@ -7,7 +7,7 @@
 
 namespace recurra::RECURRA_ISA {
 
-#ifdef __AVX512BF16__
+#ifdef RECURRA_PAIRS
 
 constexpr bool kPairs = true;
 

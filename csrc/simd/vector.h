@@ -180,4 +180,31 @@ RECURRA_INLINE V fold(const V* v) {
   }
 }
 
+// Combines the lanes of a vector in pairs.
+template <int Block = 1, class V, class F>
+RECURRA_INLINE Lane<V> across(V v, F combine) {
+  if constexpr (Block == kLanes<Lane<V>>) {
+    return v[0];
+  } else {
+    return across<2 * Block>(combine(v, interleave<Block, 1>(v, v)), combine);
+  }
+}
+
+template <class V>
+RECURRA_INLINE Lane<V> total(V v) {
+  return across(v, [](V a, V b) RECURRA_INLINE_LAMBDA { return a + b; });
+}
+
+template <class V>
+RECURRA_INLINE Lane<V> greatest(V v) {
+  return across(v, [](V a, V b) RECURRA_INLINE_LAMBDA { return a > b ? a : b; });
+}
+
+// 0, 1, 2, ...
+template <class T>
+RECURRA_INLINE Vec<T> lane_numbers() {
+  static constexpr T kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kNumbers);
+}
+
 }  // namespace recurra::RECURRA_ISA

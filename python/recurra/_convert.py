@@ -12,12 +12,13 @@ from recurra import nn
 
 M = TypeVar("M", bound=Module)
 
-TO_RECURRA: dict[type, type] = {getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__}
+_DROP_INS = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell", "MultiheadAttention")
+TO_RECURRA: dict[type, type] = {getattr(torch.nn, name): getattr(nn, name) for name in _DROP_INS}
 TO_TORCH = {ours: stock for stock, ours in TO_RECURRA.items()}
 
 
 def convert(model: M) -> M:
-    """Makes every LSTM, GRU, RNN and cell in `model` run on recurra's kernels; returns `model`.
+    """Puts every LSTM, GRU, RNN, cell and MultiheadAttention on recurra's kernels; returns `model`.
 
     Only the class of each module changes. It stays the same object with the same parameters and
     hooks, so optimisers, shared modules and state dicts are unaffected. Subclasses of torch's
@@ -27,7 +28,7 @@ def convert(model: M) -> M:
 
 
 def revert(model: M) -> M:
-    """Turns recurra's modules in `model` back into torch's; returns `model`."""
+    """Turns recurra's drop-in modules in `model` back into torch's; returns `model`."""
     return _swap(model, TO_TORCH)
 
 

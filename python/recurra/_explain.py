@@ -1,4 +1,4 @@
-"""Reporting what ran for each recurrent module of a model."""
+"""Reporting what ran for each module of a model that recurra has, or could take over."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from recurra._convert import TO_RECURRA, TO_TORCH, check_model, declared_type
+from recurra import nn
+from recurra._convert import TO_RECURRA, check_model, declared_type
 from recurra._table import format_table
 from recurra.native import extension
 from recurra.ops.routing import Route, observe
 
 _STOCK_NAMES = {stock.__name__ for stock in TO_RECURRA}
+_OURS = tuple(getattr(nn, name) for name in nn.__all__)
 
 
 class _Report(str):
@@ -26,7 +28,7 @@ class _Report(str):
 
 
 def explain(model: Module, /, *inputs: Any, **keyword_inputs: Any) -> str:
-    """Calls `model` once on the inputs, and says what each recurrent module ran on.
+    """Calls `model` once on the inputs, and says what each of recurra's modules ran on.
 
     Returns a table to print: for each module the kernel that ran, or why it was skipped or fell
     back to the reference. The call is a real one, in the model's present mode.
@@ -45,7 +47,7 @@ def explain(model: Module, /, *inputs: Any, **keyword_inputs: Any) -> str:
     if outcome := _summarise(routes[id(None)]):
         rows.append(["(functional)", "", outcome])
     if not rows:
-        return _Report("The model has no recurrent module.")
+        return _Report("The model has no module that recurra covers.")
     return _Report(format_table(["module", "type", "ran on"], rows))
 
 
@@ -59,7 +61,11 @@ def _describe(route: Route) -> str:
     if route.backend == "cpu":
         return f"cpu kernel ({extension.selected_instruction_set()})"
     if route.backend == "triton":
-        return "triton kernel (stepwise)"
+        return "triton kernel"
+    if route.backend == "sdpa":
+        return "torch's scaled_dot_product_attention, which is faster here"
+    if route.backend == "stock":
+        return f"stock torch: {route.reason}"
     return f"reference: {route.reason}"
 
 
@@ -71,13 +77,15 @@ def _summarise(routes: list[Route]) -> str:
 
 
 def _why_not_run(module: Module) -> str:
-    """Empty for a module that is not recurrent."""
+    """Empty for a module that recurra has nothing to do with."""
     if isinstance(module, torch.jit.ScriptModule):
-        recurrent = getattr(module, "original_name", None) in _STOCK_NAMES
-        return "skipped: TorchScript modules cannot be converted" if recurrent else ""
-    if isinstance(module, tuple(TO_TORCH)):
+        covered = getattr(module, "original_name", None) in _STOCK_NAMES
+        return "skipped: TorchScript modules cannot be converted" if covered else ""
+    if isinstance(module, _OURS):
         if "forward" in vars(module):
             return "not called, or its forward was replaced before it was converted"
+        if isinstance(module, nn.MultiheadAttention):
+            return "not called; in evaluation, torch's encoder layer may run a fused op of its own"
         return "not called"
     if declared_type(module) in TO_RECURRA:
         return "stock torch: not converted; call recurra.convert(model)"

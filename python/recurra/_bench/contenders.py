@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import recurra
 from recurra._bench.rows import Row
-from recurra._check.cases import leaves
+from recurra._check.results import leaves
 
 RECURRA, TORCH, ONNX_RUNTIME = "recurra", "torch", "onnxruntime"
 

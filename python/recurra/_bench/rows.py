@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from recurra import nn
-
 
 @dataclass(frozen=True)
 class Row:
@@ -55,7 +53,7 @@ class Row:
         return kind(self.input_size, self.hidden_size, **options).train(self.train)
 
 
-MODULES = tuple(nn.__all__)
+MODULES = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
 
 ROWS = (
     Row("vad-step", "Silero VAD", "LSTMCell", 128, 128, 1, 1),

@@ -1,27 +1,18 @@
-"""Seeded problems for the recurrent modules, and their results on any implementation."""
+"""Seeded problems for the recurrent modules."""
 
 from __future__ import annotations
 
-import copy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence
 
-
-def leaves(value: Any) -> list[Tensor]:
-    """The floating-point tensors in a module's arguments or results."""
-    if isinstance(value, PackedSequence):
-        return [value.data]
-    if isinstance(value, Tensor):
-        return [value]
-    return [leaf for part in value or () for leaf in leaves(part)]
+from recurra._check.problem import Problem, normal_numbers
 
 
 @dataclass(frozen=True, repr=False)
-class Case:
+class Case(Problem):
     module: str  # a class of torch.nn
     input_size: int = 5
     hidden_size: int = 7
@@ -36,11 +27,6 @@ class Case:
     state: bool = True  # whether an initial state is given
     lengths: tuple[int, ...] | None = None  # packs the batch; replaces `steps` and `batch`
     seed: int = 0
-
-    def __repr__(self) -> str:
-        values = ((field, getattr(self, field.name)) for field in fields(self)[1:])
-        changed = (f"{field.name}={value}" for field, value in values if value != field.default)
-        return f"{self.module}({', '.join(changed)})"
 
     @property
     def is_cell(self) -> bool:
@@ -63,11 +49,7 @@ class Case:
 
     def arguments(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
         """(input, hx)"""
-        generator = torch.Generator().manual_seed(self.seed + 1)
-
-        def random(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
-
+        random = normal_numbers(self.seed + 1, dtype)
         x: Any
         batch = () if self.batch is None else (self.batch,)
         if self.lengths is not None:
@@ -87,35 +69,6 @@ class Case:
         h = random(*stack, *batch, self.proj_size or self.hidden_size)
         c = random(*stack, *batch, self.hidden_size)
         return x, (h, c) if self.module.startswith("LSTM") else h
-
-
-def map_tensors(function: Any, value: Any) -> Any:
-    """`value` with `function` applied to each of its `leaves`."""
-    if isinstance(value, PackedSequence):
-        data = function(value.data)
-        return PackedSequence(data, *value.to(data.device)[1:])
-    if isinstance(value, Tensor):
-        return function(value)
-    return None if value is None else tuple(map_tensors(function, part) for part in value)
-
-
-def evaluate(
-    module: torch.nn.Module, arguments: Any, dtype: torch.dtype, device: str = "cpu"
-) -> dict[str, Tensor]:
-    """A copy of the module's results, with and without autograd, and all its gradients."""
-    module = copy.deepcopy(module).to(device, dtype)
-    arguments = map_tensors(lambda t: t.detach().to(device, dtype).requires_grad_(), arguments)
-    with torch.no_grad():
-        found = {f"result {i} (no_grad)": t for i, t in enumerate(leaves(module(*arguments)))}
-    results = leaves(module(*arguments))
-    found |= {f"result {i}": t.detach() for i, t in enumerate(results)}
-    generator = torch.Generator().manual_seed(0)
-    # Multiples of 1/16, which every dtype holds exactly.
-    incoming = [(torch.randint(-32, 33, t.shape, generator=generator) / 16).to(t) for t in results]
-    sources = {f"argument {i}": t for i, t in enumerate(leaves(arguments))}
-    sources |= dict(module.named_parameters())
-    grads = torch.autograd.grad(results, list(sources.values()), incoming)
-    return found | {f"gradient of {name}": grad for name, grad in zip(sources, grads, strict=True)}
 
 
 # Every cell and option, with widths of one, primes, and one more than a vector or a tile.

@@ -12,20 +12,24 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from recurra._check.cases import CASES, LARGE_CASES, Case
+from recurra._check import attention_cases, cases
 from recurra._check.compare import Oracle, Verdict
+from recurra._check.problem import Problem
 from recurra._machine import describe_machine
 from recurra._spec import KERNEL_DTYPES
 from recurra._table import format_table
 from recurra.native import extension
 from recurra.ops.routing import why_unavailable
 
+CASES = (*cases.CASES, *attention_cases.CASES)
+LARGE_CASES = (*cases.LARGE_CASES, *attention_cases.LARGE_CASES)
+
 
 class _Target(NamedTuple):
     name: str
     backend: str
     device: str
-    cases: Sequence[Case]
+    cases: Sequence[Problem]
     dtypes: Sequence[torch.dtype] = KERNEL_DTYPES
     setting: Callable[[], AbstractContextManager[None]] = nullcontext
 

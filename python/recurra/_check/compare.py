@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 import recurra
-from recurra._check.cases import Case, evaluate
+from recurra._check.problem import Problem
+from recurra._check.results import evaluate
 
 STOCK_FACTOR = 3
 # On top of that, this many units in the last place of a tensor's largest element.
@@ -49,9 +51,11 @@ def _distance(found: Tensor, truth: Tensor) -> float:
 class Oracle:
     """The true results of a module on some arguments, and the error that each is allowed."""
 
-    def __init__(self, stock: torch.nn.Module, arguments: Any, dtype: torch.dtype) -> None:
+    def __init__(
+        self, stock: Module, arguments: Any, dtype: torch.dtype, fused: Module | None = None
+    ) -> None:
         self.arguments, self.dtype = arguments, dtype
-        self.module = recurra.convert(copy.deepcopy(stock))
+        self.module = recurra.convert(copy.deepcopy(stock)) if fused is None else fused
         with recurra.backend("reference"):
             self.truth = evaluate(self.module, arguments, torch.float64)
         # Nothing here is more precise than float64. So in that dtype errors are measured in
@@ -73,8 +77,9 @@ class Oracle:
                     self.allowed[name] += scale * _distance(rough, self.truth[name])
 
     @classmethod
-    def of(cls, case: Case, dtype: torch.dtype) -> Oracle:
-        return cls(case.stock_module(dtype), case.arguments(dtype), dtype)
+    def of(cls, case: Problem, dtype: torch.dtype) -> Oracle:
+        stock = case.stock_module(dtype)
+        return cls(stock, case.arguments(dtype), dtype, case.fused_module(stock))
 
     def judge(self, backend: str, device: str = "cpu") -> Verdict:
         with recurra.backend(backend), without_tf32():

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from recurra._spec import GRU, LSTM, RNN_RELU, RNN_TANH, Spec
+from recurra._check.attention_cases import AttentionCase
+from recurra._spec.recurrence import GRU, LSTM, RNN_RELU, RNN_TANH, Spec
 from recurra._table import format_table
-from recurra.kernels import recurrence
+from recurra.kernels import attention, recurrence
 from recurra.kernels.launch import compile_only, resources
 
 # What every supported card gives a block: sm_86 and sm_120 have the least.
@@ -42,14 +45,44 @@ def compile_layer(
     return list(kernels)
 
 
+# Each score, dtype and tile, one query and many, wide rows, split keys, and every option.
+_EVERY_OPTION: dict[str, Any] = {"mask": "bk", "bias": "qk", "lengths": (9, 7), "causal": True}
+_EVERY_OPTION |= {"window": 3, "centers": True, "dropout_p": 0.1}
+ATTENTION = (
+    (AttentionCase("additive", 48, 48, 512, 512, need_weights=False), torch.float32),
+    (AttentionCase("additive", 9, 9, 128, 64, heads=4, **_EVERY_OPTION), torch.bfloat16),
+    (AttentionCase("additive", 1, 600, 512, 2048, batch=1), torch.float16),
+    (AttentionCase("dot", 99, 99, 64, 64, heads=8, window=64, need_weights=False), torch.bfloat16),
+    (AttentionCase("dot", 50, 50, 1024, 1024, lengths=(50, 12)), torch.float32),
+    (AttentionCase("dot", 1, 9, 1, 3, **_EVERY_OPTION), torch.float64),
+)
+
+
+def compile_attention(capability: int, case: AttentionCase, dtype: torch.dtype) -> list[Any]:
+    """The kernels that training launches."""
+    options, inputs = case.as_call(dtype)
+    with compile_only(capability) as kernels:
+        result, reserve = attention.forward(options, inputs, True, True)
+        attention.backward(options, inputs, reserve, result, [t is not None for t in inputs[:6]])
+    return list(kernels)
+
+
+def _jobs(capability: int) -> Iterator[tuple[str, torch.dtype, Callable[[], list[Any]]]]:
+    for spec, batch, dtype in LAYERS:
+        name = f"{spec.cell.mode}{' cell' * spec.single_step} {spec.hidden_size}, batch {batch}"
+        yield name, dtype, partial(compile_layer, capability, spec, batch, dtype)
+    for case, dtype in ATTENTION:
+        name = f"{case.score} attention {case.width}{', one query' * (case.queries == 1)}"
+        yield name, dtype, partial(compile_attention, capability, case, dtype)
+
+
 def report(capability: int) -> bool:
     """Prints each kernel's needs, and says whether all compile and fit."""
     rows, failures = [], []
-    for spec, batch, dtype in tqdm(LAYERS, leave=False, disable=None):
-        name = f"{spec.cell.mode}{' cell' * spec.single_step} {spec.hidden_size}"
-        name += f", batch {batch}, {str(dtype).removeprefix('torch.')}"
+    for name, dtype, compile_all in tqdm(list(_jobs(capability)), leave=False, disable=None):
+        name += f", {str(dtype).removeprefix('torch.')}"
         try:
-            kernels = compile_layer(capability, spec, batch, dtype)
+            kernels = compile_all()
         except Exception as error:
             failures.append(f"FAILED {name}: {error}")
             continue

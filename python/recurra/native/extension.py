@@ -5,11 +5,16 @@ from __future__ import annotations
 import ctypes
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from recurra._spec import readable
+
+DECLINED = "recurra's CPU kernel cannot read the memory of an argument"
 
 
 def _load() -> tuple[Any, str]:
@@ -36,6 +41,11 @@ def _load() -> tuple[Any, str]:
 
 # The extension, or None and the reason.
 cpu, why_missing = _load()
+
+
+def made_readable(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
+    """For a second try, after a kernel has declined its arguments."""
+    return tuple(None if tensor is None else readable(tensor) for tensor in tensors)
 
 
 def instruction_sets() -> list[str]:

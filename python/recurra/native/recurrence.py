@@ -6,20 +6,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from recurra._spec import Result, Spec, compute_dtype
-from recurra.native.extension import cpu
+from recurra._spec import compute_dtype
+from recurra._spec.recurrence import Result, Spec
+from recurra.native.extension import DECLINED, cpu, made_readable
 
 # Runs a whole stack without gradients and without prior validation: it gives None for anything
 # that it cannot take as it is. Takes (description, input, h0, c0, weights, None, None).
 try_forward = cpu.recurrence_forward if cpu else None
-
-_DECLINED = "recurra's CPU kernel cannot read the memory of an argument"
-
-
-def _readable(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None:
-        return None
-    return tensor.clone() if tensor._is_zerotensor() else tensor.resolve_neg()
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:
@@ -41,11 +34,11 @@ def forward(
         reserve = input.new_empty(spec.reserve_shape(input), dtype=compute_dtype(input.dtype))
     result = cpu.recurrence_forward(spec, input, h0, c0, list(weights), batch_sizes, reserve)
     if result is None:
-        tensors = map(_readable, (input, h0, c0))
+        tensors = made_readable((input, h0, c0))
         dense = list(map(_dense, weights))
         result = cpu.recurrence_forward(spec, *tensors, dense, _dense(batch_sizes), reserve)
     if result is None:
-        raise RuntimeError(_DECLINED)
+        raise RuntimeError(DECLINED)
     return result, reserve
 
 
@@ -72,15 +65,15 @@ def backward(
         spec, input, list(weights), batch_sizes, reserve, list(incoming), results
     ) or cpu.recurrence_backward(
         spec,
-        _readable(input),
+        *made_readable([input]),
         list(map(_dense, weights)),
         _dense(batch_sizes),
         _dense(reserve),
-        list(map(_readable, incoming)),
+        list(made_readable(incoming)),
         results,
     )
     if not done:
-        raise RuntimeError(_DECLINED)
+        raise RuntimeError(DECLINED)
     if reserve.dtype == input.dtype:
         return results
     return [None if result is None else result.to(input.dtype) for result in results]

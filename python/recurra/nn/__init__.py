@@ -1,9 +1,24 @@
-"""Drop-in subclasses of torch's recurrent modules."""
+"""Drop-in subclasses of torch's modules, and modules that torch lacks."""
 
+from recurra.nn._attention import AdditiveAttention, LocationSensitiveAttention, LuongAttention
 from recurra.nn._cells import GRUCell, LSTMCell, RNNCell
 from recurra.nn._layers import GRU, LSTM, RNN
+from recurra.nn._memory import PreparedMemory
+from recurra.nn._multihead import MultiheadAttention
 
-__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "AdditiveAttention",
+    "GRUCell",
+    "LSTMCell",
+    "LocationSensitiveAttention",
+    "LuongAttention",
+    "MultiheadAttention",
+    "PreparedMemory",
+    "RNNCell",
+]
 
 # Pickles record this name, which lets the private files move.
 for _name in __all__:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from recurra._spec import GRU, LSTM
+from recurra._spec.recurrence import GRU, LSTM
 from recurra.nn._tracing import is_traced, trace
 from recurra.ops.recurrence import step
 from recurra.ops.validation import rnn_kind, split_state

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra._spec import KINDS
+from recurra._spec.recurrence import KINDS
 from recurra.nn._tracing import is_traced, trace
 from recurra.ops.recurrence import recurrent
 from recurra.ops.validation import split_state

@@ -13,9 +13,9 @@ def is_traced(input: object) -> bool:
     return isinstance(input, Proxy) or (not is_dynamo_compiling() and torch._C._is_tracing())
 
 
-def trace(module: torch.nn.Module, stock: type[torch.nn.Module], input: Any, hx: Any) -> Any:
+def trace(module: torch.nn.Module, stock: type[torch.nn.Module], input: Any, *rest: Any) -> Any:
     """torch.jit.trace gets torch's own op, which holds for any length. torch.fx keeps only
     torch.nn's modules whole, so it is given the call as one node; hooks it has traced already."""
     if isinstance(input, Proxy):
-        return input.tracer.create_proxy("call_method", "forward", (module, input, hx), {})
-    return stock.forward(module, input, hx)
+        return input.tracer.create_proxy("call_method", "forward", (module, input, *rest), {})
+    return stock.forward(module, input, *rest)

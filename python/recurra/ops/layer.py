@@ -1,8 +1,4 @@
-"""One recurrent layer on a backend, and its derivative.
-
-Eager calls reach the launchers through an autograd.Function, which costs a fraction of the
-dispatcher's time. Captured calls use the ops of layer_ops.py. Both share `gradients`.
-"""
+"""One recurrent layer as a call: its tensors are (input, h0, c0, *weights, batch_sizes)."""
 
 from __future__ import annotations
 
@@ -12,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._spec import Result, Spec
-from recurra.native import recurrence as native
-from recurra.ops import routing, validation
+from recurra._spec import compute_dtype
+from recurra._spec.recurrence import KINDS, Result, Spec
+from recurra.ops import differentiable, library, routing, validation
+from recurra.ops.differentiable import Call, Tensors
 from recurra.ops.routing import Route
 from recurra.reference import recurrence as reference
 
@@ -29,104 +26,92 @@ def run(
     batch_sizes: Tensor | None,
 ) -> Result:
     """Takes validated arguments in one of the forms that `Spec` describes."""
-    if is_for_reference(route, spec, input):
-        return reference.forward(spec, input, h0, c0, weights, batch_sizes)
-    save = routing.needs_gradient((input, h0, c0, *weights))
-    if routing.is_captured():
-        output, h, c, _ = torch.ops.recurra.recurrent_layer(
-            input, h0, c0, weights, batch_sizes, *_options(spec), save
+    output, h, c = differentiable.run(route, _Layer(spec), (input, h0, c0, *weights, batch_sizes))
+    return output, h, c
+
+
+def _grouped(tensors: Tensors) -> tuple[Tensor, Any, Any, list[Tensor], Any]:
+    return tensors[0], tensors[1], tensors[2], list(tensors[3:-1]), tensors[-1]
+
+
+class _Layer(Call):
+    OP, FAMILY = "recurrent_layer", "recurrence"
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    def names(self) -> Sequence[str]:
+        weights = (name for name, _ in self.spec.weight_shapes())
+        return ["input", "hx", "hx", *weights, "batch_sizes"]
+
+    def is_empty(self, tensors: Tensors) -> bool:
+        return bool(tensors[0].numel() == 0 or self.spec.hidden_size == 0)
+
+    def reference(self, tensors: Tensors) -> Tensors:
+        return reference.forward(self.spec, *_grouped(tensors))
+
+    def forward(self, launchers: Any, tensors: Tensors, save: bool) -> Any:
+        return launchers.forward(self.spec, *_grouped(tensors), save)
+
+    def backward(
+        self, launchers: Any, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
+    ) -> Tensors:
+        input, _, _, weights, batch_sizes = _grouped(tensors)
+        rest = (reserve, incoming, needs[:-1])
+        return *launchers.backward(self.spec, input, weights, batch_sizes, *rest), None
+
+    def arguments(self, tensors: Tensors) -> Sequence[Any]:
+        spec = self.spec
+        return *_grouped(tensors), spec.cell.mode, bool(spec.bias), bool(spec.bidirectional)
+
+    @classmethod
+    def parse(cls, *arguments: Any) -> tuple[Call, Tensors]:
+        """A 2-D input without batch_sizes is a single step."""
+        input, h0, c0, weights, batch_sizes, cell, bias, bidirectional = arguments
+        if cell not in KINDS:
+            raise ValueError(f"cell must be one of {', '.join(KINDS)}; got {cell!r}")
+        step = input.dim() == 2 and batch_sizes is None
+        if input.dim() < 2 or (step and bidirectional):
+            raise ValueError(f"input of this layer cannot have {input.dim()} dimensions")
+        sizes = validation.infer_sizes(KINDS[cell], weights, bias, 1 + bidirectional, step)
+        spec = Spec(KINDS[cell], *sizes, 1, bias, bidirectional, False, step)
+        if c0 is not None and not spec.cell.has_c:
+            raise ValueError(f"c0 must be None for {cell}")
+        if step and spec.proj_size:
+            raise ValueError("weights of a single step cannot include a projection")
+        return cls(spec), (input, h0, c0, *weights, batch_sizes)
+
+    def validate(self, tensors: Tensors) -> None:
+        validation.check_call(self.spec, *_grouped(tensors))
+
+    def present(self) -> Sequence[bool]:
+        return not self.spec.single_step, True, self.spec.cell.has_c
+
+    def new_results(self, tensors: Tensors) -> Tensors:
+        spec, (input, h0, _, _, batch_sizes) = self.spec, _grouped(tensors)
+        batch: Any
+        if batch_sizes is None or routing.has_values(batch_sizes):
+            batch = spec.batch_size(input, batch_sizes)
+        else:
+            batch = torch.library.get_ctx().new_dynamic_size() if h0 is None else h0.shape[1]
+        shapes = (
+            (*input.shape[:-1], spec.directions * spec.state_size),
+            spec.state_shape(batch, spec.state_size),
+            spec.state_shape(batch, spec.hidden_size),
         )
-        return None if spec.single_step else output, h, c if spec.cell.has_c else None
-    validation.check_storage(spec, (input, h0, c0, *weights))
-    result: Result
-    if save:
-        result = _Eager.apply((route, spec, batch_sizes), input, h0, c0, *weights)
-    else:
-        result, _ = launchers(route).forward(spec, input, h0, c0, weights, batch_sizes, False)
-    return result
+        pairs = zip(shapes, self.present(), strict=True)
+        return [input.new_empty(shape) if present else None for shape, present in pairs]
+
+    def new_reserve(self, tensors: Tensors) -> Tensor:
+        input: Tensor = tensors[0]
+        return input.new_empty(self.spec.reserve_shape(input), dtype=compute_dtype(input.dtype))
 
 
-def is_for_reference(route: Route, spec: Spec, input: Tensor) -> bool:
-    """Empty tensors leave a kernel nothing to do, even one that was forced."""
-    return route.backend == "reference" or input.numel() == 0 or spec.hidden_size == 0
-
-
-def launchers(route: Route) -> Any:
-    if route.backend == "cpu":
-        return native
-    from recurra.kernels import recurrence  # importing Triton takes a while
-
-    return recurrence
-
-
-def _options(spec: Spec) -> tuple[str, bool, bool]:
-    return spec.cell.mode, bool(spec.bias), bool(spec.bidirectional)
-
-
-def gradients(
-    ctx: Any, incoming: Sequence[Tensor | None], needs: Sequence[bool]
-) -> list[Tensor | None]:
-    """Of (input, h0, c0, *weights), from those of (output, h_n, c_n)."""
-    route, spec = ctx.route, ctx.spec
-    reserve, batch_sizes, input, h0, c0, *weights = ctx.saved_tensors
-    if all(grad is None for grad in incoming):
-        return [None] * len(needs)
-    reason = "double backward" if torch.is_grad_enabled() else routing.why_unreadable(incoming)
-    if reason and route.forced:
-        raise routing.refusal(route.backend, reason)
-    if reason or reserve is None:
-        return _reference_gradients(spec, [input, h0, c0, *weights], batch_sizes, incoming, needs)
-    if not routing.is_captured():
-        validation.check_storage(spec, (input, None, None, *weights))
-        backward = launchers(route).backward
-        return list(backward(spec, input, weights, batch_sizes, reserve, incoming, needs))
-    found = iter(
-        torch.ops.recurra.recurrent_layer_backward(
-            input, h0, c0, weights, batch_sizes, *_options(spec), reserve, *incoming, needs
-        )
-    )
-    return [next(found) if needed else None for needed in needs]
-
-
-def _reference_gradients(
-    spec: Spec,
-    tensors: list[Any],
-    batch_sizes: Tensor | None,
-    incoming: Sequence[Tensor | None],
-    needs: Sequence[bool],
-) -> list[Tensor | None]:
-    """Runs the layer again on the reference, whose gradients can themselves be differentiated."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch._C._DisableAutocast():
-        # Aliases keep apart the arguments that are one tensor, or were computed from each other.
-        tensors = [t.view_as(t) if needed else t for t, needed in zip(tensors, needs, strict=True)]
-        input, h0, c0, *weights = tensors
-        result = reference.forward(spec, input, h0, c0, weights, batch_sizes)
-        outputs, grads = [], []
-        for output, grad in zip(result, incoming, strict=True):
-            if output is not None and output.requires_grad and grad is not None:
-                outputs.append(output)
-                grads.append(grad)
-        wanted = [t for t, needed in zip(tensors, needs, strict=True) if needed]
-        found = iter(
-            torch.autograd.grad(
-                outputs, wanted, grads, create_graph=create_graph, allow_unused=True
-            )
-        )
-    return [next(found) if needed else None for needed in needs]
-
-
-class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Route, Spec, Tensor | None], *tensors: Any) -> Any:
-        ctx.route, ctx.spec, batch_sizes = call
-        input, h0, c0, *weights = tensors
-        forward = launchers(ctx.route).forward
-        result, reserve = forward(ctx.spec, input, h0, c0, weights, batch_sizes, True)
-        ctx.save_for_backward(reserve, batch_sizes, *tensors)
-        ctx.set_materialize_grads(False)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        return None, *gradients(ctx, incoming, ctx.needs_input_grad[1:])
+library.register(
+    _Layer,
+    "Tensor input, Tensor? h0, Tensor? c0, Tensor[] weights, Tensor? batch_sizes, "
+    "str cell, bool bias, bool bidirectional",
+    "(Tensor, Tensor, Tensor, Tensor)",
+    # The values of batch_sizes become launch arguments, which a CUDA graph would freeze.
+    tags=(torch.Tag.cudagraph_unsafe,),
+)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra._spec import CELLS, GRU, LSTM, Description, Result, Spec
+from recurra._spec.recurrence import CELLS, GRU, LSTM, Description, Result, Spec
 from recurra.native.recurrence import try_forward
 from recurra.ops import layer, routing, validation
+from recurra.ops.autocast import autocast_dtype, cast
+from recurra.ops.checks import check_tensor
 from recurra.ops.routing import Route, may_go_direct, needs_gradient
 
 
@@ -41,7 +43,7 @@ def recurrent(
         input = packed.data
     if torch._C._is_any_autocast_enabled():
         dtype = _autocast_dtype(spec, input, h0 if c0 is None else c0, packed is not None)
-        input, h0, c0, *weights = (_cast(tensor, dtype) for tensor in (input, h0, c0, *weights))
+        input, h0, c0, *weights = (cast(tensor, dtype) for tensor in (input, h0, c0, *weights))
         with torch._C._DisableAutocast():
             return _run(spec, input, h0, c0, weights, dropout, owner, packed)
     return _run(spec, input, h0, c0, weights, dropout, owner, packed)
@@ -49,20 +51,15 @@ def recurrent(
 
 def _autocast_dtype(spec: Spec, input: Any, state: Any, packed: bool) -> torch.dtype | None:
     """The dtype of the stock module's results; None if autocast does not apply."""
-    device = input.device.type if isinstance(input, Tensor) else "meta"
-    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+    dtype = autocast_dtype(input)
+    if dtype is None:
         return None
     # On the CPU these keep a float32 state. Rounded at each call, a stream's c would stop growing.
     one_dnn = not (spec.single_step or packed or spec.proj_size)
-    keeps_state = device == "cpu" and (spec.kind == GRU or (spec.kind == LSTM and not one_dnn))
+    keeps_state = input.is_cpu and (spec.kind == GRU or (spec.kind == LSTM and not one_dnn))
     if keeps_state and getattr(state, "dtype", input.dtype) == torch.float32:
         return torch.float32
-    return torch.get_autocast_dtype(device)
-
-
-def _cast(tensor: Any, dtype: torch.dtype | None) -> Any:
-    eligible = getattr(tensor, "dtype", None) in (torch.float32, torch.float16, torch.bfloat16)
-    return tensor.to(dtype) if dtype and eligible else tensor
+    return dtype
 
 
 def _run(
@@ -154,9 +151,9 @@ def step(
 
 def _both_or_neither(size: int, bias_ih: Any, bias_hh: Any) -> list[Tensor]:
     if bias_ih is not None:
-        validation.check_tensor("bias_ih", bias_ih)
+        check_tensor("bias_ih", bias_ih)
         return [bias_ih, bias_ih.new_zeros(size)]
     if bias_hh is not None:
-        validation.check_tensor("bias_hh", bias_hh)
+        check_tensor("bias_hh", bias_hh)
         return [bias_hh.new_zeros(size), bias_hh]
     return []

@@ -31,8 +31,8 @@ BACKENDS = ("reference", "cpu", "triton", "cuda")
 
 
 class Route(NamedTuple):
-    backend: str
-    reason: str = ""  # why it is the reference
+    backend: str  # one of BACKENDS, or torch's own code: "sdpa" or "stock"
+    reason: str = ""  # why it is the reference or stock torch
     forced: bool = False
 
 
@@ -140,6 +140,26 @@ def why_unreadable(tensors: Sequence[Tensor | None]) -> str:
     return ""
 
 
+def is_known(condition: bool) -> bool:
+    """False for a condition on a dynamic size, on which a compiler would otherwise specialise."""
+    if not is_compiling() and type(condition) is bool:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python may look at a tensor's numbers, which no graph would then do."""
+    return not (
+        is_dynamo_compiling()
+        or type(tensor) not in _PLAIN_TYPES
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or not torch._C._has_storage(tensor)
+    )
+
+
 def why_unavailable(name: str, device: torch.device) -> str:
     """Why a kernel backend cannot run on a device; empty if it can."""
     if name == "cuda":
@@ -189,6 +209,14 @@ def choose(tensors: Sequence[Tensor | None], like: Tensor) -> Route:
 def announce(owner: object, route: Route) -> None:
     if not is_compiling() and (observer := _settings.get().observer):
         observer(owner, route)
+
+
+def leave_to_stock(owner: object, reason: str) -> None:
+    """For a call that a drop-in module hands to its base class."""
+    forced = None if is_compiling() else _settings.get().forced
+    if forced not in (None, "reference"):
+        raise refusal(str(forced), reason)
+    announce(owner, Route("stock", reason))
 
 
 def refusal(name: str, reason: str) -> RuntimeError:

@@ -9,25 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._spec import RNN_RELU, RNN_TANH, Spec
+from recurra._spec.recurrence import RNN_RELU, RNN_TANH, Spec
+from recurra.ops.checks import check_device, check_like, check_tensor
 
 
 def _name(spec: Spec) -> str:
     return spec.cell.mode.partition("_")[0] + ("Cell" if spec.single_step else "")
-
-
-def check_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
-        raise RuntimeError(f"{name} must be a dense tensor, not a sparse or nested one")
-
-
-def check_like(name: str, tensor: Tensor, input: Tensor) -> None:
-    if tensor.dtype != input.dtype:
-        raise RuntimeError(f"{name} has dtype {tensor.dtype}, but input has {input.dtype}")
-    if tensor.device != input.device:
-        raise RuntimeError(f"{name} is on device {tensor.device}, but input is on {input.device}")
 
 
 def split_state(hx: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -75,8 +62,7 @@ def check_order(name: str, indices: Tensor | None, batch: int, input: Tensor) ->
         raise RuntimeError(
             f"{name} must hold {batch} integers, got {indices.dtype} {list(indices.shape)}"
         )
-    if indices.device != input.device:
-        raise RuntimeError(f"{name} is on device {indices.device}, but input is on {input.device}")
+    check_device(name, indices, input)
     # On a GPU, looking would stall; index_select asserts the range there.
     if indices.is_cpu and sorted(indices.tolist()) != list(range(batch)):
         raise RuntimeError(f"{name} must be a permutation of 0 to {batch - 1}")
@@ -186,14 +172,6 @@ def check_call(
         else:
             _check_sequence_state(spec, index, state, batch)
         check_like(name, state, input)
-
-
-def check_storage(spec: Spec, tensors: Sequence[Tensor | None]) -> None:
-    """Of (input, h0, c0, *weights). Sharding frees a tensor's storage and leaves its shape."""
-    for index, tensor in enumerate(tensors):
-        if tensor is not None and not tensor.untyped_storage().nbytes() and tensor.numel():
-            names = ["input", "hx", "hx", *(name for name, _ in spec.weight_shapes())]
-            raise RuntimeError(f"the storage of {names[index]} has been freed")
 
 
 def infer_sizes(

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from recurra._spec import GRU, LSTM, RNN_RELU, RNN_TANH, Result, Spec, Weights, compute_dtype
+from recurra._spec import compute_dtype
+from recurra._spec.recurrence import GRU, LSTM, RNN_RELU, RNN_TANH, Result, Spec, Weights
 
 # (h,) or (h, c)
 State = tuple[Tensor, ...]

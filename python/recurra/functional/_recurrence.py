@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra import _spec
+from recurra._spec import recurrence as _spec
+from recurra.ops import checks as _checks
 from recurra.ops import recurrence as _ops
 from recurra.ops import validation as _validation
-
-__all__ = ["gru", "gru_cell", "lstm", "lstm_cell", "rnn", "rnn_cell"]
 
 _Input = TypeVar("_Input", Tensor, PackedSequence)
 
@@ -137,14 +135,12 @@ def _layers(
         "bidirectional": bidirectional,
     }
     for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} should be of type bool, got: {type(flag).__name__}")
+        _checks.check_flag(name, flag)
     if not isinstance(num_layers, int):
         raise TypeError(f"num_layers should be of type int, got: {type(num_layers).__name__}")
     if num_layers <= 0:
         raise ValueError("num_layers must be greater than zero")
-    if isinstance(dropout, bool) or not isinstance(dropout, (float, Real)) or not 0 <= dropout <= 1:
-        raise ValueError(f"dropout should be a number in range [0, 1], got {dropout!r}")
+    _checks.check_probability("dropout", dropout)
     if isinstance(weights, Tensor) or not hasattr(weights, "__iter__"):
         raise TypeError(f"weights must be a sequence of tensors, got {type(weights).__name__}")
     flat = list(weights)

@@ -1,4 +1,4 @@
-"""The vocabulary that the ops and the backends share.
+"""A recurrent call, as every backend takes it.
 
 Letters: T steps, B sequences, D directions, N real tokens; widths I of the input, H of the cell
 and P of h, which is H unless there is a projection.
@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 # The numbers are those of CellKind in csrc/recurrence/problem.h.
@@ -31,8 +30,6 @@ CELLS = (
     Cell("RNN_RELU", gates=1, saved=1),
 )
 KINDS = {cell.mode: kind for kind, cell in enumerate(CELLS)}
-
-KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 # The fields of a Spec as a plain tuple, which is several times quicker to make.
 Description = tuple[int, int, int, int, int, bool, bool, bool, bool]
@@ -137,8 +134,3 @@ class Spec(NamedTuple):
         """
         tokens = input.shape[0] * input.shape[1] if input.dim() == 3 else input.shape[0]
         return self.directions, tokens, self.cell.saved * self.hidden_size + self.state_size
-
-
-def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of state and sums."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype

@@ -1,0 +1,120 @@
+// Attention's two passes: working memory for each thread, and the tasks that they take in turn.
+//
+// What a task computes does not depend on its thread, and sums across tasks are taken in order.
+#pragma once
+
+#include "attention/blocked.h"
+#include "attention/plan.h"
+#include "attention/single.h"
+
+namespace recurra::RECURRA_ISA {
+
+inline bool is_single_query(const Attention& p) {
+  const bool keys = p.key.strides[3] == 1 || p.width == 1;
+  return p.queries == 1 && keys && (p.value.strides[3] == 1 || p.value_width == 1);
+}
+
+// `count` objects, each made from the scratch and the problem.
+template <class Worker, class Problem>
+Worker* make_each(Scratch& scratch, Index count, const Problem& p) {
+  static_assert(std::is_trivially_destructible_v<Worker>);
+  Worker* all = scratch.take<Worker>(count);
+  for (Index i = 0; i < count; ++i) new (all + i) Worker(scratch, p);
+  return all;
+}
+
+// The last queries come first, because under causality they take longest.
+inline Range queries_of(const Attention& p, const AttentionPlan& plan, Index task) {
+  return share(p.queries, plan.parts - 1 - task % plan.parts, plan.parts);
+}
+
+template <class Score, class T>
+void blocked_forward(const AttentionForward& p, const AttentionPlan& plan) {
+  Scratch scratch;
+  auto* workers = make_each<BlockedForward<Score, T>>(scratch, plan.workers, p);
+  take_tasks(plan.tasks, plan.workers, [&](Index worker, Index task) {
+    const Range queries = queries_of(p, plan, task);
+    if (queries.size()) workers[worker].run({p, task / plan.parts}, queries);
+  });
+}
+
+template <class T>
+void attention_forward(const AttentionForward& p) {
+  const AttentionPlan plan = plan_attention(p, false);
+  if (!is_single_query(p)) {
+    return (p.weight ? blocked_forward<AdditiveScore<T>, T>
+                     : blocked_forward<DotScore<T>, T>)(p, plan);
+  }
+  Scratch scratch;
+  auto* workers = make_each<SingleQuery<T>>(scratch, plan.workers, p);
+  if (plan.parts == 1) {
+    return take_tasks(plan.tasks, plan.workers, [&](Index worker, Index task) {
+      Member alone(nullptr, 1, {0, 1});
+      workers[worker].forward({p, task}, p, alone, 1);
+    });
+  }
+  SliceProgress* progress = scratch.make<SliceProgress>(plan.tasks);
+  run_teams(p.batch * p.heads, plan.parts, plan.workers, progress, [&](Index head, Member& member) {
+    workers[head].forward({p, head}, p, member, plan.parts);
+  });
+}
+
+template <class Score, class T>
+void blocked_backward(const AttentionBackward& p, const AttentionPlan& plan, Rows<T> grad_weight) {
+  Scratch scratch;
+  auto* workers = make_each<BlockedBackward<Score, T>>(scratch, plan.workers, p);
+  const bool whole = plan.parts == 1;
+  auto* sums = make_each<KeySums<T>>(scratch, whole ? plan.workers : plan.tasks, p);
+  take_tasks(plan.tasks, plan.workers, [&](Index worker, Index task) {
+    const Head<T> head(p, task / plan.parts);
+    const KeySums<T>& own = sums[whole ? worker : task];
+    workers[worker].run(head, queries_of(p, plan, task), own, grad_weight.at(task).data);
+    if (whole) KeySums<T>::store(p, head, {0, p.keys}, &own, 1);
+  });
+  if (whole) return;
+  take_tasks(plan.tasks, plan.workers, [&](Index, Index task) {
+    const Index head = task / plan.parts;
+    const Range keys = share(p.keys, task % plan.parts, plan.parts);
+    KeySums<T>::store(p, {p, head}, keys, sums + head * plan.parts, plan.parts);
+  });
+}
+
+// Each task has a row of its own, and they are added in pairs to keep a large batch accurate.
+template <class T>
+void store_grad_weight(const AttentionBackward& p, Index parts, Rows<T> rows) {
+  const Index terms = p.batch * parts;
+  for (Index head = 0; head < p.heads; ++head) {
+    const auto term = [&](Index i) {
+      return rows[(i / parts * p.heads + head) * parts + i % parts];
+    };
+    for (Index gap = 1; gap < terms; gap *= 2) {
+      for (Index i = 0; i + gap < terms; i += 2 * gap)
+        add_row(term(i), as_row(term(i + gap)), p.width);
+    }
+    store_row(p.grad_weight.at(0, head)[0], term(0), p.width);
+  }
+}
+
+template <class T>
+void attention_backward(const AttentionBackward& p) {
+  const AttentionPlan plan = plan_attention(p, true);
+  Scratch scratch;
+  Rows<T> grad_weight;
+  if (p.weight) {
+    grad_weight = take_rows<T>(scratch, plan.tasks, p.width);
+    zero_row(grad_weight.data, plan.tasks * grad_weight.stride);
+  }
+  if (is_single_query(p)) {
+    auto* workers = make_each<SingleQuery<T>>(scratch, plan.workers, p);
+    take_tasks(plan.tasks, plan.workers, [&](Index worker, Index task) {
+      workers[worker].backward({p, task}, p, grad_weight.at(task).data);
+    });
+  } else if (p.weight) {
+    blocked_backward<AdditiveScore<T>>(p, plan, grad_weight);
+  } else {
+    blocked_backward<DotScore<T>>(p, plan, grad_weight);
+  }
+  if (p.grad_weight) store_grad_weight(p, plan.parts, grad_weight);
+}
+
+}  // namespace recurra::RECURRA_ISA

@@ -1,0 +1,202 @@
+#include "python/attention.h"
+
+#include <cmath>
+#include <vector>
+
+#include "core/scratch.h"
+#include "kernels.h"
+#include "python/tensor.h"
+
+namespace py = pybind11;
+
+namespace recurra {
+namespace {
+
+// The sizes of a call, worked out from its query and value, and readers that hold every other
+// tensor to them.
+class Call {
+ public:
+  Call(const AttentionOptions& options, const py::tuple& tensors, Attention& problem)
+      : p_(problem) {
+    require(tensors.size() == 9);
+    const auto at = [&](int index) -> py::handle { return PyTuple_GET_ITEM(tensors.ptr(), index); };
+    Attention& p = problem;
+    std::tie(p.scale, p.causal, p.window, p.offset, p.dropout, need_weights) = options;
+    constexpr Index kMost = Index{1} << 40;  // keeps positions far from overflow
+    require(std::isfinite(p.scale) && p.window <= kMost && p.offset >= 0 && p.offset <= kMost);
+    require(p.dropout >= 0 && p.dropout <= 1);
+
+    const Tensor query = read_floats(at(0)), value = read_floats(at(2));
+    const int rank = query.shape.rank;
+    require((rank == 3 || rank == 4) && value.shape.rank == rank);
+    has_heads_ = rank == 4;
+    p.dtype = query.dtype;
+    p.batch = query.shape[0];
+    p.heads = has_heads_ ? query.shape[1] : 1;
+    p.queries = query.shape[rank - 2];
+    p.width = query.shape[rank - 1];
+    p.keys = value.shape[rank - 2];
+    p.value_width = value.shape[rank - 1];
+    p.query = exactly(query, p.queries, p.width, p.dtype);
+    p.value = exactly(value, p.keys, p.value_width, p.dtype);
+    p.key = exactly(read_floats(at(1)), p.keys, p.width, p.dtype);
+
+    if (!at(3).is_none()) p.weight = per_head(read_floats(at(3)), p.dtype);
+    if (!at(4).is_none()) {
+      p.bias = broadcast(read_floats(at(4)));
+      require(p.bias.dtype == p.dtype || p.bias.dtype == compute_dtype(p.dtype));
+    }
+    if (!at(5).is_none()) p.centers = per_query(read_floats(at(5)));
+    if (!at(6).is_none()) p.mask = broadcast(read_flags(at(6)));
+    if (!at(7).is_none()) read_lengths(read_indices(at(7)));
+    require(!p.centers || p.window > 0);
+    if (p.dropout > 0) {
+      const Tensor seed = read_indices(at(8));
+      require(seed.shape == Shape{2});
+      for (int i : {0, 1}) p.seed[i] = reinterpret_cast<const Index*>(seed.data)[i];
+    }
+  }
+
+  Call(const Call&) = delete;
+
+  Shape shape(Index rows, Index columns) const {
+    return has_heads_ ? Shape{p_.batch, p_.heads, rows, columns} : Shape{p_.batch, rows, columns};
+  }
+
+  Heads incoming(py::handle object, Index columns) const {
+    return object.is_none() ? Heads{} : exactly(read_floats(object), p_.queries, columns, p_.dtype);
+  }
+
+  Heads result(py::handle object, Index rows, Index columns, Dtype dtype) const {
+    if (object.is_none()) return {};
+    const Tensor tensor = read_floats(object);
+    const Heads heads = exactly(tensor, rows, columns, dtype);
+    require(columns == 1 || heads.strides[3] == 1);
+    expect_first_write(tensor.data, tensor.shape.count() * size_of(dtype));
+    return heads;
+  }
+
+  void read_reserve(py::handle object, bool written) const {
+    if (object.is_none()) return;
+    const Tensor tensor = read_floats(object);
+    p_.kept = tensor.shape[tensor.shape.rank - 1] - kStatistics;
+    require(tensor.contiguous() && (p_.kept == 0 || p_.kept == p_.band()));
+    const Dtype dtype = compute_dtype(p_.dtype);
+    p_.reserve = exactly(tensor, p_.queries, kStatistics + p_.kept, dtype).data;
+    if (written) expect_first_write(tensor.data, tensor.shape.count() * size_of(dtype));
+  }
+
+  // (width) or (heads, width)
+  Heads per_head(const Tensor& t, Dtype dtype) const {
+    require(t.dtype == dtype);
+    if (t.shape == Shape{p_.width}) return {t.data, dtype, {0, 0, 0, t.strides[0]}};
+    require(t.shape == Shape{p_.heads, p_.width});
+    return {t.data, dtype, {0, t.strides[0], 0, t.strides[1]}};
+  }
+
+  // (batch, [heads,] queries)
+  Heads per_query(const Tensor& t) const {
+    require(t.dtype == compute_dtype(p_.dtype));
+    require(t.shape ==
+            (has_heads_ ? Shape{p_.batch, p_.heads, p_.queries} : Shape{p_.batch, p_.queries}));
+    return {t.data,
+            t.dtype,
+            {t.strides[0], has_heads_ ? t.strides[1] : 0, 0, t.strides[1 + has_heads_]}};
+  }
+
+  bool need_weights;
+
+ private:
+  Heads view(const Tensor& t, const Index* s) const {
+    const int row = 1 + has_heads_;
+    return {t.data, t.dtype, {s[0], has_heads_ ? s[1] : 0, s[row], s[row + 1]}};
+  }
+
+  Heads exactly(const Tensor& tensor, Index rows, Index columns, Dtype dtype) const {
+    require(tensor.dtype == dtype && tensor.shape == shape(rows, columns));
+    return view(tensor, tensor.strides);
+  }
+
+  // To the shape of the scores.
+  Heads broadcast(const Tensor& tensor) const {
+    const Shape full = shape(p_.queries, p_.keys);
+    const int missing = full.rank - tensor.shape.rank;
+    require(missing >= 0);
+    Index strides[4] = {0, 0, 0, 0};
+    for (int axis = 0; axis < tensor.shape.rank; ++axis) {
+      if (tensor.shape[axis] == 1) continue;
+      require(tensor.shape[axis] == full[missing + axis]);
+      strides[missing + axis] = tensor.strides[axis];
+    }
+    return view(tensor, strides);
+  }
+
+  // They are copied, because another thread may edit them while the GIL is released.
+  void read_lengths(const Tensor& tensor) {
+    require(tensor.shape == Shape{p_.batch});
+    const auto* lengths = reinterpret_cast<const Index*>(tensor.data);
+    lengths_.assign(lengths, lengths + p_.batch);
+    for (Index length : lengths_) require(length >= 0 && length <= p_.keys);
+    p_.lengths = lengths_.data();
+  }
+
+  Attention& p_;
+  bool has_heads_;
+  std::vector<Index> lengths_;
+};
+
+}  // namespace
+
+py::object attention_forward(const AttentionOptions& options, const py::tuple& tensors,
+                             py::handle given_context, py::handle reserve) try {
+  AttentionForward p;
+  const Call call(options, tensors, p);
+  call.read_reserve(reserve, true);
+  const py::object query = tensors[0];
+  const py::object context = given_context.is_none()
+                                 ? new_empty(query, call.shape(p.queries, p.value_width))
+                                 : py::reinterpret_borrow<py::object>(given_context);
+  const py::object weights =
+      call.need_weights ? new_empty(query, call.shape(p.queries, p.keys)) : py::none();
+  p.context = call.result(context, p.queries, p.value_width, p.dtype);
+  p.weights = call.result(weights, p.queries, p.keys, p.dtype);
+  {
+    const py::gil_scoped_release release;
+    selected_kernels().attention_forward(p);
+  }
+  return py::make_tuple(context, weights);
+} catch (const Declined&) {
+  return py::none();
+}
+
+bool attention_backward(const AttentionOptions& options, const py::tuple& tensors,
+                        py::handle reserve, const py::tuple& incoming,
+                        const py::tuple& results) try {
+  AttentionBackward p;
+  const Call call(options, tensors, p);
+  require(incoming.size() == 2 && results.size() == 6);
+  call.read_reserve(reserve, false);
+  const Dtype wide = compute_dtype(p.dtype);
+  p.grad_context = call.incoming(incoming[0], p.value_width);
+  p.grad_weights = call.incoming(incoming[1], p.keys);
+  p.grad_query = call.result(results[0], p.queries, p.width, p.dtype);
+  p.grad_key = call.result(results[1], p.keys, p.width, p.dtype);
+  p.grad_value = call.result(results[2], p.keys, p.value_width, p.dtype);
+  if (!results[3].is_none()) {
+    const Tensor tensor = read_floats(results[3]);
+    require(p.weight && tensor.shape.rank == 2 && tensor.contiguous());
+    p.grad_weight = call.per_head(tensor, wide);
+  }
+  p.grad_bias = call.result(results[4], p.queries, p.keys, wide);
+  if (!results[5].is_none()) {
+    require(bool(p.centers));
+    p.grad_centers = call.per_query(read_floats(results[5]));
+  }
+  const py::gil_scoped_release release;
+  selected_kernels().attention_backward(p);
+  return true;
+} catch (const Declined&) {
+  return false;
+}
+
+}  // namespace recurra

@@ -1,0 +1,90 @@
+"""Tiles of the attention kernels, and how many programs share a head's keys."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from triton import cdiv, next_power_of_2
+
+from recurra._spec.attention import Inputs, Options
+
+from .tuning import ASSEMBLY, is_tf32
+
+# The partial gradients of the queries, one for each split of the keys, take at most this much.
+_PARTIAL_BYTES = 128 << 20
+# A split pays for a second launch only if it has this many tiles of keys.
+_LEAST_TILES = 4
+
+
+class Constants(NamedTuple):
+    """What a kernel is compiled for. None of it depends on a length, but for a single query."""
+
+    D: int
+    V: int
+    QUERIES: int
+    KEYS: int
+    DEPTH: int  # chunks of D for the scores and for their gradients, and of V
+    GRADIENT_DEPTH: int
+    VALUES: int
+    WIDE: Any  # the compute dtype
+    PRECISION: str
+    PRECISE: bool  # whether the dtype would show the last bits of a tanh
+    FACTORS: bool  # whether tanh is factored where it can be
+    KEEPS: bool  # whether the reserve may have scores
+    WINDOW: bool
+    CAUSAL: bool
+    SKIPS: bool  # whether a tile within reach may have no pair that attends
+
+
+def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Constants:
+    """Tiles are bounded by registers: a thread holds about 32 numbers of the largest one."""
+    query, additive = inputs.query, inputs.weight is not None
+    width, value_width, size = query.shape[-1], inputs.value.shape[-1], query.dtype.itemsize
+    tf32 = query.dtype == torch.float32 and is_tf32(torch.backends.cuda.matmul)
+    single = query.shape[-2] == 1
+    if single:
+        queries, keys, depth = 1, 16, 512 // max(size, 4)
+        values = depth if backward else 4 * depth
+    elif additive:
+        queries = keys = 16 if backward or size == 8 else 32
+        depth, values = 8, 64 if size == 2 else 32
+    elif size == 2 or tf32:
+        queries, keys, depth, values = 32 if backward else 64, 64, 128 // size, 128 // size
+    else:
+        queries, keys, depth, values = 128 // size, 128 // size, 16, 128 // size
+
+    def chunk(whole: int, most: int) -> int:
+        return min(most, max(16, int(next_power_of_2(whole))))
+
+    return Constants(
+        *(width, value_width, queries, keys, chunk(width, depth)),
+        GRADIENT_DEPTH=chunk(width, 128 // max(size, 4) if additive and not single else depth),
+        VALUES=chunk(value_width, values),
+        WIDE=tl.float64 if size == 8 else tl.float32,
+        PRECISION="tf32" if tf32 else "ieee",
+        PRECISE=size > 2,
+        FACTORS=additive and not single,
+        KEEPS=additive or kept > 0,
+        WINDOW=options.window >= 0,
+        CAUSAL=options.causal,
+        SKIPS=any(t is not None for t in (inputs.mask, inputs.bias, inputs.centers)),
+    )
+
+
+def settings(chosen: Constants) -> dict[str, Any]:
+    """The keyword arguments of a launch."""
+    wrapped = Constants(*map(tl.constexpr, chosen))
+    return {"C": wrapped, **ASSEMBLY, "num_warps": 8, "num_stages": 2}
+
+
+def row_splits(programs: int, band: int, tile: int, processors: int) -> int:
+    """For the kernels that own queries, of which there are `programs` tiles."""
+    return max(min(processors // programs, band // (_LEAST_TILES * tile)), 1)
+
+
+def key_splits(heads: int, keys: int, tile: int, query_bytes: int, processors: int) -> int:
+    """For the kernel that owns keys. `query_bytes` is the size of one split's partial gradient."""
+    wanted = min(cdiv(2 * processors, heads), cdiv(keys, tile))
+    return max(min(int(wanted), _PARTIAL_BYTES // max(query_bytes, 1)), 1)

@@ -1,0 +1,93 @@
+"""An attention call as the user makes it, brought to what the backends take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recurra._spec.attention import Inputs, Options
+from recurra.native.attention import try_forward
+from recurra.ops import attention_validation as validation
+from recurra.ops import differentiable, routing, sdpa
+from recurra.ops.attention_call import Attention
+from recurra.ops.autocast import autocast_dtype, cast
+from recurra.ops.routing import may_go_direct, needs_gradient
+
+# Scores are kept for the backward pass while a query's are at most this many times its own size.
+# So memory stays linear in the lengths, and beyond that the scores are computed again.
+_KEPT_WIDTHS = 4
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    weight: Tensor | None,
+    scale: float | None = 1.0,
+    mask: Tensor | None = None,
+    key_lengths: Any = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    centers: Tensor | None = None,
+    dropout_p: float = 0.0,
+    need_weights: bool = False,
+    offset: int = 0,
+    owner: object = None,
+    seed: Tensor | None = None,
+) -> tuple[Tensor, Any]:
+    """Gives (context, weights). `offset` is the first query's position, and `owner` the calling
+    module. `seed` takes the place of the one that dropout would draw."""
+    validation.check_query(query)
+    if scale is None:
+        scale = max(int(query.shape[-1]), 1) ** -0.5
+    options = validation.as_options(scale, causal, window, offset, dropout_p, need_weights)
+    tensors = (query, key, value, weight, bias, centers, mask, key_lengths, seed)
+
+    # The lean path: one native call, which does its own checking and declines what it cannot take.
+    if (
+        may_go_direct()
+        and try_forward
+        and query.is_contiguous()
+        and not needs_gradient(tensors)
+        and (query.shape[-2] == 1 or not sdpa.could_run(options, tensors))
+    ):
+        result: tuple[Tensor, Any] | None = try_forward(options, tensors, None, None)
+        if result is not None:
+            return result
+
+    if not torch._C._is_any_autocast_enabled():
+        return _run(options, Inputs(*tensors), owner)
+    dtype = autocast_dtype(query)
+    main = [cast(tensor, dtype) for tensor in tensors[:4]]
+    if getattr(bias, "dtype", None) != torch.float32:
+        bias = cast(bias, dtype)
+    with torch._C._DisableAutocast():
+        return _run(options, Inputs(*main, bias, *tensors[5:]), owner)  # type: ignore[call-arg]
+
+
+def _run(options: Options, inputs: Inputs, owner: object) -> tuple[Tensor, Any]:
+    inputs = validation.as_inputs(options, inputs)
+    route = routing.choose(inputs, inputs.query)
+    if not (route.forced or route.reason) and sdpa.is_faster(options, inputs):
+        routing.announce(owner, routing.Route("sdpa"))
+        return sdpa.attend(options, inputs), None
+    routing.announce(owner, route)
+    if options.dropout_p and inputs.seed is None:
+        seed = torch.randint(2**31, (2,), device=inputs.query.device)
+        inputs = Inputs(*inputs[:-1], seed)
+    call = Attention(options, _keeps_scores(options, inputs))
+    context, weights = differentiable.run(route, call, inputs)
+    return context, weights
+
+
+def _keeps_scores(options: Options, inputs: Inputs) -> bool:
+    if options.need_weights:
+        return True
+    if inputs.weight is None and inputs.query.is_cuda:  # tensor cores are quicker than memory
+        return False
+    limit = _KEPT_WIDTHS * inputs.query.shape[-1]
+    narrow = options.window >= 0 and routing.is_known(2 * options.window < limit)
+    return narrow or routing.is_known(inputs.key.shape[-2] <= limit)

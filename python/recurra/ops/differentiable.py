@@ -1,0 +1,168 @@
+"""Running a call on a backend, with its derivative. Every family of kernels goes through here.
+
+Eager calls reach the launchers through an autograd.Function, which costs a fraction of the
+dispatcher's time. Captured calls use the ops that library.py registers. Both share `gradients`.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recurra.ops import routing
+from recurra.ops.routing import Route
+
+# Arguments, results or gradients; an absent one is None.
+Tensors = Sequence[Any]
+
+
+class Call:
+    """Everything about a validated call but its tensors. The first tensor is never absent."""
+
+    OP: str  # its name in torch.ops.recurra; that of its derivative ends in "_backward"
+    FAMILY: str  # the name of its launchers' module in each backend
+
+    def names(self) -> Sequence[str]:
+        """Of the tensors."""
+        raise NotImplementedError
+
+    def is_empty(self, tensors: Tensors) -> bool:
+        """Whether a kernel has nothing to do. The reference then runs, whatever was forced."""
+        raise NotImplementedError
+
+    def reference(self, tensors: Tensors) -> Tensors:
+        raise NotImplementedError
+
+    def forward(self, launchers: Any, tensors: Tensors, save: bool) -> tuple[Tensors, Any]:
+        """The results and, if `save`, the reserve."""
+        raise NotImplementedError
+
+    def backward(
+        self, launchers: Any, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
+    ) -> Tensors:
+        """The gradient of each tensor that needs one, from those of the results."""
+        raise NotImplementedError
+
+    # The rest is for the registered ops.
+
+    def arguments(self, tensors: Tensors) -> Sequence[Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def parse(cls, *arguments: Any) -> tuple[Call, Tensors]:
+        """The inverse of `arguments`."""
+        raise NotImplementedError
+
+    def validate(self, tensors: Tensors) -> None:
+        raise NotImplementedError
+
+    def present(self) -> Sequence[bool]:
+        """Which of the results this call has."""
+        raise NotImplementedError
+
+    def new_results(self, tensors: Tensors) -> Tensors:
+        """Empty ones, laid out as the launchers' are. The same goes for the next two."""
+        raise NotImplementedError
+
+    def new_reserve(self, tensors: Tensors) -> Tensor:
+        raise NotImplementedError
+
+    def new_gradient(self, index: int, tensor: Tensor) -> Tensor:
+        return tensor.new_empty(tensor.shape)
+
+
+@cache
+def launchers(backend: str, family: str) -> Any:
+    """Loaded on first use, because importing Triton takes a while."""
+    package = "native" if backend == "cpu" else "kernels"
+    return importlib.import_module(f"recurra.{package}.{family}")
+
+
+def check_storage(call: Call, tensors: Tensors) -> None:
+    """Sharding frees a tensor's storage and leaves its shape."""
+    for index, tensor in enumerate(tensors):
+        if tensor is not None and not tensor.untyped_storage().nbytes() and tensor.numel():
+            raise RuntimeError(f"the storage of {call.names()[index]} has been freed")
+
+
+def run(route: Route, call: Call, tensors: Tensors) -> Tensors:
+    if route.backend == "reference" or call.is_empty(tensors):
+        return call.reference(tensors)
+    save = routing.needs_gradient(tensors)
+    if routing.is_captured():
+        results = getattr(torch.ops.recurra, call.OP)(save, *call.arguments(tensors))
+        return only_present(call, results)
+    check_storage(call, tensors)
+    if save:
+        return _Eager.apply((route, call), *tensors)  # type: ignore[no-any-return]
+    return call.forward(launchers(route.backend, call.FAMILY), tensors, False)[0]
+
+
+def only_present(call: Call, parts: Tensors) -> Tensors:
+    """From what an op returns, or from its gradients, to the call's own results."""
+    return [parts[i] if present else None for i, present in enumerate(call.present())]
+
+
+def gradients(ctx: Any, incoming: Tensors) -> Tensors:
+    """For a Function that saved (reserve, *tensors), and takes one argument before the tensors."""
+    route, call, needs = ctx.route, ctx.call, ctx.needs_input_grad[1:]
+    reserve, *tensors = ctx.saved_tensors
+    if all(grad is None for grad in incoming):
+        return [None] * len(needs)
+    reason = "double backward" if torch.is_grad_enabled() else routing.why_unreadable(incoming)
+    if reason and route.forced:
+        raise routing.refusal(route.backend, reason)
+    if reason or reserve is None:
+        return reference_gradients(call, tensors, incoming, needs)
+    if not routing.is_captured():
+        check_storage(call, tensors)
+        own = launchers(route.backend, call.FAMILY)
+        return call.backward(own, tensors, reserve, incoming, needs)  # type: ignore[no-any-return]
+    op = getattr(torch.ops.recurra, f"{call.OP}_backward")
+    return _spread(op(reserve, incoming, needs, *call.arguments(tensors)), needs)
+
+
+def _spread(found: Tensors, needs: Sequence[bool]) -> Tensors:
+    remaining = iter(found)
+    return [next(remaining) if needed else None for needed in needs]
+
+
+def reference_gradients(
+    call: Call, tensors: Tensors, incoming: Tensors, needs: Sequence[bool]
+) -> Tensors:
+    """Runs the call again on the reference, whose gradients can themselves be differentiated."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch._C._DisableAutocast():
+        # Aliases keep apart the arguments that are one tensor, or were computed from each other.
+        tensors = [t.view_as(t) if needed else t for t, needed in zip(tensors, needs, strict=True)]
+        outputs, grads = [], []
+        for output, grad in zip(call.reference(tensors), incoming, strict=True):
+            if output is not None and output.requires_grad and grad is not None:
+                outputs.append(output)
+                grads.append(grad)
+        if not outputs:
+            return [None] * len(needs)
+        wanted = [t for t, needed in zip(tensors, needs, strict=True) if needed]
+        found = torch.autograd.grad(
+            outputs, wanted, grads, create_graph=create_graph, allow_unused=True
+        )
+    return _spread(found, needs)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, how: tuple[Route, Call], *tensors: Any) -> Any:
+        ctx.route, ctx.call = route, call = how
+        results, reserve = call.forward(launchers(route.backend, call.FAMILY), tensors, True)
+        ctx.save_for_backward(reserve, *tensors)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        return None, *gradients(ctx, incoming)

@@ -1,0 +1,98 @@
+"""Handing dense dot attention to torch's scaled_dot_product_attention, where that is faster."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from recurra._spec.attention import Inputs, Options
+from recurra.ops import routing
+from recurra.ops.attention_call import Attention
+from recurra.ops.differentiable import reference_gradients
+from recurra.reference.attention import attended, without_padding
+
+# On a CPU, fewer queries do not pay for transposing the keys, and more keys leave the cache.
+_FEWEST_QUERIES, _MOST_KEYS = 32, 2048
+# On a GPU, torch's fused kernels take no wider head.
+_WIDEST = 256
+_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
+
+
+def could_run(options: Options, tensors: Sequence[Any]) -> bool:
+    """By the options alone. `tensors` are the fields of `Inputs`, and need not be valid."""
+    query, _, _, weight, bias, centers, mask, lengths, seed = tensors
+    if options.need_weights or options.window >= 0 or options.offset != 0:
+        return False
+    if weight is not None or centers is not None or lengths is not None or seed is not None:
+        return False
+    # On a CPU, dropout takes torch off its fused kernel, and recurra's skips what a mask pads.
+    return bool(query.is_cuda or (mask is None and bias is None and not options.dropout_p))
+
+
+def is_faster(options: Options, inputs: Inputs) -> bool:
+    if not could_run(options, inputs):
+        return False
+    query, known = inputs.query, routing.is_known
+    queries, (keys, width) = query.shape[-2], inputs.key.shape[-2:]
+    if known(queries == 1) or inputs.value.shape[-1] != width:
+        return False
+    if known(query.numel() == 0) or known(keys == 0):
+        return False
+    if query.is_cuda:
+        return query.dtype != torch.float64 and width <= _WIDEST and width % 8 == 0
+    if query.dtype.itemsize == 2:  # torch needs the hardware's products to be quick in 16 bits
+        return query.dtype == torch.bfloat16 and _HAS_BFLOAT16
+    return known(queries < _FEWEST_QUERIES) or known(keys > _MOST_KEYS)
+
+
+def attend(options: Options, inputs: Inputs) -> Tensor:
+    """The context, with recurra's promises about padding and about double backward."""
+    query, key, value = inputs.query, inputs.key, inputs.value
+    mask = has_keys = None
+    if inputs.mask is not None or inputs.bias is not None:
+        allowed: Any = attended(options, inputs)
+        query, key, value = without_padding(allowed, query, key, value)
+        has_keys = allowed.any(-1, keepdim=True)
+        mask = allowed | ~has_keys
+        if inputs.bias is not None:
+            mask = inputs.bias.to(query.dtype).where(allowed, -torch.inf).where(has_keys, 0)
+        mask = mask.expand(*mask.shape[:-1], key.shape[-2]).contiguous()
+    elif options.causal:
+        key, value = key[..., : query.shape[-2], :], value[..., : query.shape[-2], :]
+
+    if inputs.query.dim() == 3:  # torch's fused kernels need an axis of heads
+        query, key, value = query[:, None], key[:, None], value[:, None]
+        mask = None if mask is None else mask[:, None]
+    causal = options.causal and mask is None
+    context = scaled_dot_product_attention(
+        query, key, value, mask, options.dropout_p, causal, scale=options.scale
+    )
+    if inputs.query.dim() == 3:
+        context = context.squeeze(1)
+    if has_keys is not None:
+        context = context.where(has_keys, 0)
+    if context.requires_grad and not options.dropout_p and not routing.is_captured():
+        return _Twice.apply(options, context, *inputs)  # type: ignore[no-any-return]
+    return context
+
+
+class _Twice(torch.autograd.Function):
+    """torch's fused backward pass has no derivative, so for a double one the reference steps in."""
+
+    @staticmethod
+    def forward(ctx: Any, options: Options, context: Tensor, *tensors: Any) -> Tensor:
+        ctx.options = options
+        ctx.save_for_backward(*tensors)
+        return context.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        needs = ctx.needs_input_grad[2:]
+        if not torch.is_grad_enabled():
+            return None, grad, *[None] * len(needs)
+        call = Attention(ctx.options, False)
+        return None, None, *reference_gradients(call, ctx.saved_tensors, (grad, None), needs)
