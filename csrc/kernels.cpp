@@ -2,6 +2,8 @@
 #include "kernels.h"
 
 #include "attention/run.h"
+#include "mix/backward.h"
+#include "mix/forward.h"
 #include "recurrence/backward.h"
 #include "recurrence/cells.h"
 #include "recurrence/forward.h"
@@ -34,6 +36,8 @@ constexpr Kernels table() {
 #ifndef RECURRA_PAIRS
   all.attention_forward = by_dtype<attention_forward<float>, attention_forward<double>>;
   all.attention_backward = by_dtype<attention_backward<float>, attention_backward<double>>;
+  all.mix_forward = by_dtype<mix_forward<float>, mix_forward<double>>;
+  all.mix_backward = by_dtype<mix_backward<float>, mix_backward<double>>;
 #endif
   return all;
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "attention/problem.h"
+#include "mix/problem.h"
 #include "recurrence/problem.h"
 
 namespace recurra {
@@ -14,6 +15,8 @@ struct Kernels {
   void (*recurrence_backward)(const Backward&);
   void (*attention_forward)(const AttentionForward&);
   void (*attention_backward)(const AttentionBackward&);
+  void (*mix_forward)(const MixForward&);
+  void (*mix_backward)(const MixBackward&);
 };
 
 // The instruction sets that this CPU runs, slowest first.

@@ -61,9 +61,11 @@ def _per_score(tensor: Tensor | None, inputs: Inputs) -> Any:
 
 def _described(inputs: Inputs) -> Described:
     """The kernels read every tensor where it lies."""
-    query, key, value, weight, _, centers, _, lengths, seed = (
+    query, key, value, weight, _, centers, mask, lengths, seed = (
         None if tensor is None else readable(tensor) for tensor in inputs
     )
+    if mask is not None and inputs.query.dtype == torch.float64:
+        mask = mask.int()  # Triton 3.6 cannot compile a float64 product that depends on bytes
     return Described(
         strided(query),
         strided(key),
@@ -71,7 +73,7 @@ def _described(inputs: Inputs) -> Described:
         None if weight is None else strided(weight.view(1, -1, 1, weight.shape[-1])),
         _per_score(inputs.bias, inputs),
         None if centers is None else strided(centers.unsqueeze(-2), False),
-        _per_score(inputs.mask, inputs),
+        _per_score(mask, inputs),
         None if lengths is None else lengths.contiguous(),
         None if seed is None else seed.contiguous(),
     )

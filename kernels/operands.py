@@ -40,7 +40,9 @@ def strided(tensor: torch.Tensor | None, may_align: bool = True) -> Strided | No
         outer.insert(1, 0)
     grain = 16 if may_align and not any(step % 16 for step in (*outer, sizes[-1])) else 1
     batch, head, row = (disguise(step // grain) for step in outer)
-    return Strided(tensor, batch, head, row, 1 if sizes[-1] == 1 else steps[-1], grain)
+    return Strided(
+        tensor, batch, head, row, min(steps[-1], 1) if sizes[-1] == 1 else steps[-1], grain
+    )
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from recurra.kernels.operands import Strided
+from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 
@@ -39,7 +40,7 @@ def _spans(argument):
 
 @contextmanager
 def checked_interpreter():
-    spans = []
+    spans, patched, patch_language = [], set(), interpreter._patch_lang
     launch, dot, cast = (
         GridExecutor.__call__,
         InterpreterBuilder.create_dot,
@@ -48,17 +49,23 @@ def checked_interpreter():
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
     def watched_launch(self, *arguments, **named):
+        patched.clear()
         spans[:] = _spans((*arguments, *named.values()))
         assert 0 < self.grid[0] < 2**31 and all(0 < size <= 65535 for size in self.grid[1:])
         return launch(self, *arguments, **named)
 
+    # The interpreter would redo this at every call of a device function, for most of its time.
+    def patch_once(function):
+        if (own := function.__module__.startswith("triton")) not in patched:
+            patched.add(own)
+            return patch_language(function)
+
     def check(pointers, mask):
         used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
-        if used.size:
-            low = int(used.min())
-            high = int(used.max()) + max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-            inside = any(begin <= low and high <= end for begin, end in spans)
-            assert inside, "an access outside the kernel's arguments"
+        size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+        begins, ends = np.array(spans, np.uint64).T[..., None]
+        inside = ((begins <= used) & (used + size <= ends)).any(0)
+        assert inside.all(), "an access outside the kernel's arguments"
 
     def watched_load(self, pointers, mask, *rest):
         check(pointers, mask)
@@ -84,5 +91,7 @@ def checked_interpreter():
         create_dot=widened_dot,
         cast_impl=rounded_cast,
     )
-    with builder, patch.object(GridExecutor, "__call__", watched_launch), np.errstate(all="ignore"):
+    launches = patch.object(GridExecutor, "__call__", watched_launch)
+    language = patch.object(interpreter, "_patch_lang", patch_once)
+    with builder, launches, language, np.errstate(all="ignore"):
         yield

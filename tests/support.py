@@ -1,4 +1,4 @@
-import copy
+import functools
 import os
 import subprocess
 import sys
@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-import recurra
 from recurra._check.cases import Case
+from recurra._check.compare import Oracle
 from recurra._check.results import leaves, map_tensors
 from recurra._spec import KERNEL_DTYPES
 
@@ -34,10 +34,18 @@ each_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=lambda d: str(d
 
 
 def pair(case, device="cpu", dtype=torch.float64):
-    """The stock module, a converted copy, and arguments that want gradients."""
+    """The stock module, its fused twin, and arguments that want gradients."""
     stock = case.stock_module(dtype).to(device)
     arguments = map_tensors(lambda t: t.to(device).requires_grad_(), case.arguments(dtype))
-    return stock, recurra.convert(copy.deepcopy(stock)), arguments
+    return stock, case.fused_module(stock).to(device), arguments
+
+
+oracle = functools.cache(Oracle.of)
+
+
+def assert_accurate(oracle, target):
+    verdict = oracle.judge(target.backend, target.device)
+    assert verdict.passed, verdict
 
 
 def loss(result):
@@ -49,6 +57,15 @@ def outcome(module, arguments, loss=loss):
     result = module(*arguments)
     wanted = [t for t in (*leaves(arguments), *module.parameters()) if t.requires_grad]
     return *leaves(result), *torch.autograd.grad(loss(result), wanted, materialize_grads=True)
+
+
+def relaid(tensor):
+    """The same numbers transposed, with gaps at an odd address, and lazily negated."""
+    axis = max(tensor.dim() - 2, min(tensor.dim() - 1, 1))
+    yield tensor.transpose(0, axis).contiguous().transpose(0, axis)
+    yield torch.stack([tensor, tensor], -1)[..., 1]
+    if tensor.is_floating_point():
+        yield torch.complex(tensor, -tensor).conj().imag
 
 
 def assert_same(found, expected):

@@ -1,4 +1,4 @@
-"""Results and gradients against float64, on every backend."""
+"""Results and gradients against float64, on every backend. The tables cover every family."""
 
 import functools
 
@@ -6,19 +6,22 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_identical, assert_same, each_case, each_dtype, outcome, pair
+from support import (
+    assert_accurate,
+    assert_identical,
+    assert_same,
+    each_case,
+    each_dtype,
+    oracle,
+    outcome,
+    pair,
+)
 
 import recurra
-from recurra._check.cases import CASES, LARGE_CASES, Case
+from recurra._check.cases import Case
+from recurra._check.command import CASES, LARGE_CASES
 from recurra._check.compare import Oracle
 from recurra._spec import KERNEL_DTYPES
-
-oracle = functools.cache(Oracle.of)
-
-
-def assert_accurate(oracle, target):
-    verdict = oracle.judge(target.backend, target.device)
-    assert verdict.passed, verdict
 
 
 @each_case(CASES + LARGE_CASES)

@@ -9,7 +9,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import recurra
+from recurra._check.attention_cases import AttentionCase
 from recurra._check.cases import Case
+from recurra._check.mix_cases import MixCase
 from recurra._check.results import leaves, map_tensors
 
 OP, BACKWARD_OP = torch.ops.recurra.recurrent_layer, torch.ops.recurra.recurrent_layer_backward
@@ -45,10 +47,27 @@ def test_the_ops_give_what_eager_calls_give(kernel, case):
     assert [op for op, _ in recorder.calls] == [op for op in order for _ in range(case.num_layers)]
 
 
-@each_case([SMALL[0], SMALL[1], Case("GRUCell", bias=False, state=False)])
+OTHERS = [
+    AttentionCase("additive", heads=2, bias="qk", window=2, centers=True, dropout_p=0.2),
+    AttentionCase("dot", keys=30, lengths=(30, 4), mask="qk", need_weights=False),
+    MixCase(norm="token", masked=True),
+    MixCase(outputs=1),
+]
+
+
+@each_case(OTHERS)
+def test_the_other_ops_give_what_eager_calls_give(kernel, case):
+    _, ours, arguments = pair(case, kernel.device)
+    with Recorder() as recorder:
+        found = outcome(ours, arguments)
+    assert len(recorder.calls) == 2
+    assert_identical(found, outcome(ours, arguments))
+
+
+@each_case([SMALL[0], SMALL[1], Case("GRUCell", bias=False, state=False), *OTHERS])
 def test_opcheck(case):
     for op, arguments in recorded(case):
-        wants = op is OP.default
+        wants = "backward" not in op.name()
         arguments = torch.utils._pytree.tree_map_only(
             torch.Tensor,
             lambda t, wants=wants: t.detach().requires_grad_(wants and t.is_floating_point()),
@@ -59,6 +78,7 @@ def test_opcheck(case):
 
 def test_the_ops_check_their_own_arguments():
     (_, forward), (_, backward) = recorded(SMALL[0])
+    (attend, attention), (mix, mixed) = recorded(OTHERS[0])[0], recorded(OTHERS[2])[0]
 
     def spoiled(arguments, index, value):
         return *arguments[:index], value, *arguments[index + 1 :]
@@ -68,6 +88,12 @@ def test_the_ops_check_their_own_arguments():
             (OP, spoiled(forward, 2, forward[2][:, :1]), r"hidden\[0\]"),
             (OP, spoiled(forward, 4, forward[4][:-1]), "weights must hold"),
             (OP, spoiled(forward, 6, "QRNN"), "cell must be"),
+            (attend, spoiled(attention, 2, attention[2][:1]), "query .* and key"),
+            (attend, spoiled(attention, 6, attention[6].float()), "centers"),
+            (attend, spoiled(attention, 9, None), "seed"),
+            (mix, spoiled(mixed, 1, mixed[1][1:]), "is missing"),
+            (mix, spoiled(mixed, 2, mixed[2].float()), "compute dtype"),
+            (mix, spoiled(mixed, 4, "group"), "norm must be"),
             (BACKWARD_OP, spoiled(backward, 0, backward[0][:1]), "reserve"),
             (BACKWARD_OP, spoiled(backward, 1, [backward[1][0][1:], None, None]), r"incoming\[0\]"),
             (BACKWARD_OP, spoiled(backward, 2, [True]), "needs"),

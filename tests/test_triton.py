@@ -19,17 +19,18 @@ from recurra.kernels import cells, recurrence, stepwise, tuning
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120"])
 def test_the_kernels_compile_and_fit(architecture):
     output = python("-m", "recurra", "check", "--compile-for", architecture).stdout
-    rows = [line for line in output.splitlines() if "_step" in line]
-    assert len(rows) >= 24
+    rows = [line for line in output.splitlines() if line.endswith(("yes", "no"))]
+    assert sum("_step" in row for row in rows) >= 24 and len(rows) >= 55
     for row in rows:
         *_, spilled, _, tensor_cores = row.split()
         assert spilled == "0", row
-        assert tensor_cores == "yes" or "float16" not in row, row
+        has_products = "one query" not in row and "mix" not in row
+        assert tensor_cores == "yes" or not (has_products and "float16" in row), row
 
 
 def test_length_and_batch_do_not_recompile():
     counts = json.loads(python(TESTS / "scripts" / "count_compilations.py").stdout)
-    assert counts == [3] * len(counts) and len(counts) > 3
+    assert counts == {"recurrence": [3] * 5, "attention": [3] * 5, "mix": [4] * 5}
 
 
 def test_the_memory_check_catches_a_stray_access(interpreter, monkeypatch):

@@ -14,15 +14,6 @@ inline bool is_single_query(const Attention& p) {
   return p.queries == 1 && keys && (p.value.strides[3] == 1 || p.value_width == 1);
 }
 
-// `count` objects, each made from the scratch and the problem.
-template <class Worker, class Problem>
-Worker* make_each(Scratch& scratch, Index count, const Problem& p) {
-  static_assert(std::is_trivially_destructible_v<Worker>);
-  Worker* all = scratch.take<Worker>(count);
-  for (Index i = 0; i < count; ++i) new (all + i) Worker(scratch, p);
-  return all;
-}
-
 // The last queries come first, because under causality they take longest.
 inline Range queries_of(const Attention& p, const AttentionPlan& plan, Index task) {
   return share(p.queries, plan.parts - 1 - task % plan.parts, plan.parts);
@@ -31,7 +22,7 @@ inline Range queries_of(const Attention& p, const AttentionPlan& plan, Index tas
 template <class Score, class T>
 void blocked_forward(const AttentionForward& p, const AttentionPlan& plan) {
   Scratch scratch;
-  auto* workers = make_each<BlockedForward<Score, T>>(scratch, plan.workers, p);
+  auto* workers = scratch.make_each<BlockedForward<Score, T>>(plan.workers, p);
   take_tasks(plan.tasks, plan.workers, [&](Index worker, Index task) {
     const Range queries = queries_of(p, plan, task);
     if (queries.size()) workers[worker].run({p, task / plan.parts}, queries);
@@ -46,7 +37,7 @@ void attention_forward(const AttentionForward& p) {
                      : blocked_forward<DotScore<T>, T>)(p, plan);
   }
   Scratch scratch;
-  auto* workers = make_each<SingleQuery<T>>(scratch, plan.workers, p);
+  auto* workers = scratch.make_each<SingleQuery<T>>(plan.workers, p);
   if (plan.parts == 1) {
     return take_tasks(plan.tasks, plan.workers, [&](Index worker, Index task) {
       Member alone(nullptr, 1, {0, 1});
@@ -62,9 +53,9 @@ void attention_forward(const AttentionForward& p) {
 template <class Score, class T>
 void blocked_backward(const AttentionBackward& p, const AttentionPlan& plan, Rows<T> grad_weight) {
   Scratch scratch;
-  auto* workers = make_each<BlockedBackward<Score, T>>(scratch, plan.workers, p);
+  auto* workers = scratch.make_each<BlockedBackward<Score, T>>(plan.workers, p);
   const bool whole = plan.parts == 1;
-  auto* sums = make_each<KeySums<T>>(scratch, whole ? plan.workers : plan.tasks, p);
+  auto* sums = scratch.make_each<KeySums<T>>(whole ? plan.workers : plan.tasks, p);
   take_tasks(plan.tasks, plan.workers, [&](Index worker, Index task) {
     const Head<T> head(p, task / plan.parts);
     const KeySums<T>& own = sums[whole ? worker : task];
@@ -105,7 +96,7 @@ void attention_backward(const AttentionBackward& p) {
     zero_row(grad_weight.data, plan.tasks * grad_weight.stride);
   }
   if (is_single_query(p)) {
-    auto* workers = make_each<SingleQuery<T>>(scratch, plan.workers, p);
+    auto* workers = scratch.make_each<SingleQuery<T>>(plan.workers, p);
     take_tasks(plan.tasks, plan.workers, [&](Index worker, Index task) {
       workers[worker].backward({p, task}, p, grad_weight.at(task).data);
     });

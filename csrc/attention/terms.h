@@ -31,7 +31,7 @@ struct PlainTanh {
   static RECURRA_INLINE Term<V> one(V x) {
     using T = Lane<V>;
     const Exponential<V> e = twice_exponential(x);
-    const V power = e.scale * e.rest + e.scale, d = power + T(1);
+    const V power = e.value(), d = power + T(1);
     return {tanh(e), T(4) * power / (d * d)};
   }
   template <class V>
@@ -47,8 +47,7 @@ struct FactoredTanh {
 
   template <class V>
   static RECURRA_INLINE V transform(V x) {
-    const Exponential<V> e = exponential(x + x);
-    return e.scale * e.rest + e.scale;
+    return exponential(x + x).value();
   }
   template <class V>
   static RECURRA_INLINE Two<V> pair(V q1, V k1, V q2, V k2) {

@@ -37,6 +37,15 @@ class Scratch {
     return objects;
   }
 
+  // Objects that take their own buffers from this scratch, as each thread's worker does.
+  template <class T, class Problem>
+  T* make_each(Index count, const Problem& problem) {
+    static_assert(std::is_trivially_destructible_v<T>);
+    T* objects = take<T>(count);
+    for (Index i = 0; i < count; ++i) new (objects + i) T(*this, problem);
+    return objects;
+  }
+
  private:
   std::size_t mark_;
   std::vector<void*> overflow_;

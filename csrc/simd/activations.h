@@ -9,6 +9,9 @@ namespace recurra::RECURRA_ISA {
 template <class V>
 struct Exponential {
   V scale, rest;
+
+  // Not scale * rest + scale, whose product may be flushed to zero where the result is not.
+  RECURRA_INLINE V value() const { return scale * (rest + Lane<V>(1)); }
 };
 
 constexpr double inverse_factorial(int n) { return n <= 1 ? 1.0 : inverse_factorial(n - 1) / n; }
@@ -72,8 +75,7 @@ template <class V>
 RECURRA_INLINE V decay(V x) {
   using T = Lane<V>;
   // At this limit the exponent's bits are all zero.
-  const Exponential<V> e = exponential(at_least(x, T(sizeof(T) == 4 ? -88 : -709)));
-  return e.scale * e.rest + e.scale;
+  return exponential(at_least(x, T(sizeof(T) == 4 ? -88 : -709))).value();
 }
 
 template <class V>
@@ -81,7 +83,7 @@ RECURRA_INLINE V sigmoid(V x) {
   using T = Lane<V>;
   // At the upper limit the scale is infinite, and so the result is exactly zero.
   const Exponential<V> e = exponential(clamp(-x, T(-60), T(sizeof(T) == 4 ? 88.7 : 709.7)));
-  return T(1) / (e.scale * (e.rest + T(1)) + T(1));
+  return T(1) / (e.value() + T(1));
 }
 
 // exp(2 x), as far as it matters to tanh.

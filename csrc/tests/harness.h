@@ -22,5 +22,7 @@ void use_pool(Schedule schedule, Index threads);
 void test_teams();
 void test_scratch();
 void test_recurrence();
+void test_attention();
+void test_mix();
 
 }  // namespace recurra::tests

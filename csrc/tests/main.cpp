@@ -58,6 +58,8 @@ int main() {
   test_teams();
   test_scratch();
   test_recurrence();
+  test_attention();
+  test_mix();
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed != 0;
 }

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from recurra._check.problem import Problem, normal_numbers
+from recurra._check.problem import Problem, normal_numbers, random_flags
 from recurra._spec.attention import Inputs, Options
 from recurra.ops.attention import attend
 from recurra.ops.attention_validation import as_inputs, as_options
@@ -64,7 +64,7 @@ class AttentionCase(Problem):
             weight = random(*(() if shared else leading[1:]), self.width, spread=self.width**-0.5)
         if self.bias is not None:
             shape = self.shape_of(self.bias)
-            bias = random(*shape).masked_fill(_flags(self.seed + 1, shape, 0.1), -torch.inf)
+            bias = random(*shape).masked_fill(random_flags(self.seed + 1, shape, 0.1), -torch.inf)
         if self.centers:
             centers = random(*leading, self.queries, spread=self.keys / 3) + self.keys / 2
         return query, key, value, weight, bias, centers
@@ -78,10 +78,6 @@ class AttentionCase(Problem):
         return options, as_inputs(options, inputs)
 
 
-def _flags(seed: int, shape: list[int], share: float) -> Tensor:
-    return torch.rand(shape, generator=torch.Generator().manual_seed(seed)) < share
-
-
 class _WithConstants(Module):
     mask: Tensor | None
     lengths: Tensor | None
@@ -90,7 +86,7 @@ class _WithConstants(Module):
     def __init__(self, case: AttentionCase) -> None:
         super().__init__()
         self.case = case
-        mask = None if case.mask is None else _flags(case.seed, case.shape_of(case.mask), 0.7)
+        mask = None if case.mask is None else random_flags(case.seed, case.shape_of(case.mask), 0.7)
         self.register_buffer("mask", mask)
         self.register_buffer("lengths", torch.tensor(case.lengths) if case.lengths else None)
         self.register_buffer("seed", torch.tensor([case.seed, 7]) if case.dropout_p else None)

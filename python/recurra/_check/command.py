@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from recurra._check import attention_cases, cases
+from recurra._check import attention_cases, cases, mix_cases
 from recurra._check.compare import Oracle, Verdict
 from recurra._check.problem import Problem
 from recurra._machine import describe_machine
@@ -21,8 +21,8 @@ from recurra._table import format_table
 from recurra.native import extension
 from recurra.ops.routing import why_unavailable
 
-CASES = (*cases.CASES, *attention_cases.CASES)
-LARGE_CASES = (*cases.LARGE_CASES, *attention_cases.LARGE_CASES)
+CASES = (*cases.CASES, *attention_cases.CASES, *mix_cases.CASES)
+LARGE_CASES = (*cases.LARGE_CASES, *attention_cases.LARGE_CASES, *mix_cases.LARGE_CASES)
 
 
 class _Target(NamedTuple):

@@ -10,9 +10,11 @@ import torch
 from tqdm import tqdm
 
 from recurra._check.attention_cases import AttentionCase
+from recurra._check.mix_cases import MixCase
+from recurra._spec import compute_dtype
 from recurra._spec.recurrence import GRU, LSTM, RNN_RELU, RNN_TANH, Spec
 from recurra._table import format_table
-from recurra.kernels import attention, recurrence
+from recurra.kernels import attention, mix, recurrence
 from recurra.kernels.launch import compile_only, resources
 
 # What every supported card gives a block: sm_86 and sm_120 have the least.
@@ -54,7 +56,8 @@ ATTENTION = (
     (AttentionCase("additive", 1, 600, 512, 2048, batch=1), torch.float16),
     (AttentionCase("dot", 99, 99, 64, 64, heads=8, window=64, need_weights=False), torch.bfloat16),
     (AttentionCase("dot", 50, 50, 1024, 1024, lengths=(50, 12)), torch.float32),
-    (AttentionCase("dot", 1, 9, 1, 3, **_EVERY_OPTION), torch.float64),
+    (AttentionCase("dot", 1, 9, 1, 3, **_EVERY_OPTION), torch.float32),
+    (AttentionCase("dot", 9, 9, 5, 3, mask="bk"), torch.float64),
 )
 
 
@@ -67,6 +70,25 @@ def compile_attention(capability: int, case: AttentionCase, dtype: torch.dtype) 
     return list(kernels)
 
 
+MIXES = (
+    (MixCase(sources=21, outputs=6, shape=(2, 3, 512)), torch.float32),
+    (MixCase(sources=3, outputs=32, shape=(2, 3, 7), norm="token"), torch.float16),
+    (MixCase(sources=3, outputs=1, shape=(2, 3, 768), norm="batch", masked=True), torch.bfloat16),
+)
+
+
+def compile_mix(capability: int, case: MixCase, dtype: torch.dtype) -> list[Any]:
+    """The kernels that training launches, with the first layer strided and in the compute dtype."""
+    weights, first, *rest = case.arguments(dtype)
+    weights = weights.to(compute_dtype(dtype))
+    layers = [first.to(weights.dtype).transpose(0, 1).contiguous().transpose(0, 1), *rest]
+    shared = (case.norm, layers, weights, case.mask())
+    with compile_only(capability) as kernels:
+        results, reserve = mix.forward(*shared, True)
+        mix.backward(*shared, reserve, results, [x.new_empty(x.shape) for x in layers], True)
+    return list(kernels)
+
+
 def _jobs(capability: int) -> Iterator[tuple[str, torch.dtype, Callable[[], list[Any]]]]:
     for spec, batch, dtype in LAYERS:
         name = f"{spec.cell.mode}{' cell' * spec.single_step} {spec.hidden_size}, batch {batch}"
@@ -74,6 +96,9 @@ def _jobs(capability: int) -> Iterator[tuple[str, torch.dtype, Callable[[], list
     for case, dtype in ATTENTION:
         name = f"{case.score} attention {case.width}{', one query' * (case.queries == 1)}"
         yield name, dtype, partial(compile_attention, capability, case, dtype)
+    for mixed, dtype in MIXES:
+        name = f"mix of {mixed.sources} to {mixed.outputs}, norm {mixed.norm}"
+        yield name, dtype, partial(compile_mix, capability, mixed, dtype)
 
 
 def report(capability: int) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -32,6 +32,10 @@ class Problem:
 
     def arguments(self, dtype: torch.dtype = torch.float32) -> tuple[Any, ...]:
         raise NotImplementedError
+
+
+def random_flags(seed: int, shape: Sequence[int], share: float) -> Tensor:
+    return torch.rand(tuple(shape), generator=torch.Generator().manual_seed(seed)) < share
 
 
 def normal_numbers(seed: int, dtype: torch.dtype) -> Callable[..., Tensor]:

@@ -1,6 +1,7 @@
 """The fused ops as functions of their tensors."""
 
 from recurra.functional._attention import additive_attention, dot_attention
+from recurra.functional._mix import layer_mix
 from recurra.functional._recurrence import gru, gru_cell, lstm, lstm_cell, rnn, rnn_cell
 
 __all__ = [
@@ -8,6 +9,7 @@ __all__ = [
     "dot_attention",
     "gru",
     "gru_cell",
+    "layer_mix",
     "lstm",
     "lstm_cell",
     "rnn",

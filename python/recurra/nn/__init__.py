@@ -4,6 +4,7 @@ from recurra.nn._attention import AdditiveAttention, LocationSensitiveAttention,
 from recurra.nn._cells import GRUCell, LSTMCell, RNNCell
 from recurra.nn._layers import GRU, LSTM, RNN
 from recurra.nn._memory import PreparedMemory
+from recurra.nn._mix import ScalarMix, TransparentAttention
 from recurra.nn._multihead import MultiheadAttention
 
 __all__ = [
@@ -18,6 +19,8 @@ __all__ = [
     "MultiheadAttention",
     "PreparedMemory",
     "RNNCell",
+    "ScalarMix",
+    "TransparentAttention",
 ]
 
 # Pickles record this name, which lets the private files move.

@@ -76,7 +76,7 @@ class _Attention(nn.Module):
         batch, keys = values.shape[0], values.shape[-2]
         if query.shape[0] != batch:
             raise RuntimeError(
-                f"query {list(query.shape)} and memory {list(values.shape)} must have the same batch"
+                f"query {list(query.shape)} and memory {list(values.shape)} differ in batch"
             )
         if mask is not None:
             check_mask(mask, values, (batch, keys), (*query.shape[:-1], keys))

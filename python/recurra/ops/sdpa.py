@@ -17,8 +17,8 @@ from recurra.reference.attention import attended, without_padding
 
 # On a CPU, fewer queries do not pay for transposing the keys, and more keys leave the cache.
 _FEWEST_QUERIES, _MOST_KEYS = 32, 2048
-# On a GPU, torch's fused kernels take no wider head.
-_WIDEST = 256
+# On a GPU, torch's fused kernels take no wider head, and no more heads or sequences.
+_WIDEST, _MOST_PROGRAMS = 256, 65535
 _HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
 
@@ -26,6 +26,8 @@ def could_run(options: Options, tensors: Sequence[Any]) -> bool:
     """By the options alone. `tensors` are the fields of `Inputs`, and need not be valid."""
     query, _, _, weight, bias, centers, mask, lengths, seed = tensors
     if options.need_weights or options.window >= 0 or options.offset != 0:
+        return False
+    if options.scale <= 0:  # torch's causal kernel gives NaN
         return False
     if weight is not None or centers is not None or lengths is not None or seed is not None:
         return False
@@ -43,10 +45,27 @@ def is_faster(options: Options, inputs: Inputs) -> bool:
     if known(query.numel() == 0) or known(keys == 0):
         return False
     if query.is_cuda:
-        return query.dtype != torch.float64 and width <= _WIDEST and width % 8 == 0
+        fused = query.dtype != torch.float64 and width <= _WIDEST and width % 8 == 0
+        return fused and is_safe_on_a_gpu(options, inputs)
     if query.dtype.itemsize == 2:  # torch needs the hardware's products to be quick in 16 bits
         return query.dtype == torch.bfloat16 and _HAS_BFLOAT16
     return known(queries < _FEWEST_QUERIES) or known(keys > _MOST_KEYS)
+
+
+def is_safe_on_a_gpu(options: Options, inputs: Inputs) -> bool:
+    """Whether torch's CUDA kernels can take the call, and keep recurra's promises."""
+    query, bias = inputs.query, inputs.bias
+    if torch.are_deterministic_algorithms_enabled():  # their backward pass uses atomics
+        return False
+    if any(routing.is_known(size > _MOST_PROGRAMS) for size in query.shape[:-2]):
+        return False
+    if bias is None and inputs.mask is None:
+        return True
+    if options.causal or routing.is_known(query.shape[-2] * inputs.key.shape[-2] >= 2**31):
+        return False  # the one mask that they take would have to be built, or is too large
+    # A bias would be rounded to 16 bits; and they crash if it alone wants a gradient.
+    alone = routing.needs_gradient([bias]) and not routing.needs_gradient(inputs[:3])
+    return bias is None or (bias.dtype == query.dtype and not alone)
 
 
 def attend(options: Options, inputs: Inputs) -> Tensor:

@@ -46,7 +46,7 @@ def without_padding(allowed: Tensor, query: Tensor, key: Tensor, value: Tensor) 
 
 
 def _scramble(x: Tensor) -> Tensor:
-    """MurmurHash3's finaliser, on 32-bit words. The factors are signed, so int64 never overflows."""
+    """MurmurHash3's finaliser, on 32-bit words. Signed factors cannot overflow int64."""
     x = x & _WORD
     x = (x ^ x >> 16) * (0x85EBCA6B - 2**32) & _WORD
     x = (x ^ x >> 13) * (0xC2B2AE35 - 2**32) & _WORD
