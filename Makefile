@@ -40,7 +40,7 @@ example: build
 
 # Measures again what docs/benchmarks.md and the README show.
 figures: build
-	$(BIN)/recurra bench --device cpu --seconds 10 --memory \
+	$(BIN)/recurra bench --device cpu --seconds 6 --memory --compile \
 		--json benchmarks/results/cpu.json --chart docs/speed-up.png
 
 build: $(VENV)/ready

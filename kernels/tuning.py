@@ -38,6 +38,7 @@ def step_constants(spec: Spec, batch: int, dtype: torch.dtype) -> dict[str, Any]
         "BLOCK": 128 // dtype.itemsize,
         "PRECISION": "tf32" if tf32 else "ieee",
         **ASSEMBLY,
+        "maxnreg": 255 if dtype == torch.float64 else None,  # as needed to avoid spills
         "num_warps": 4,
         "num_stages": 3,
     }

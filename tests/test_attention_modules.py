@@ -128,7 +128,8 @@ def test_dropout_acts_only_in_training():
 @each_module
 def test_copies_explain_and_the_meta_device(name):
     module, *arguments = made(name)
-    assert b"recurra.nn._" not in (saved := pickle.dumps(module))
+    saved = pickle.dumps(module)
+    assert b"recurra.nn._" not in saved
     for twin in (copy.deepcopy(module), pickle.loads(saved)):
         assert_identical(outcome(twin, arguments), outcome(module, arguments))
     assert "cpu kernel" in recurra.explain(module, *arguments)

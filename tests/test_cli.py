@@ -1,13 +1,16 @@
+import dataclasses
 import json
 
 import pytest
 import torch
 from support import python
 
-from recurra._bench import contenders, timing
-from recurra._bench.rows import Row
+from recurra._bench import contenders
+from recurra._bench.recurrence import RecurrentRow
+from recurra._bench.rows import ROWS
 from recurra._check import command as check
 from recurra._check.cases import CASES
+from recurra._check.results import leaves
 from recurra._cli import main
 from recurra.native import extension
 from recurra.native import recurrence as native
@@ -86,11 +89,33 @@ def test_the_onnx_peer_computes_the_same(module):
     pytest.importorskip("onnxruntime")
     stack = {} if module.endswith("Cell") else {"layers": 2, "bidirectional": True}
     for steps in (1, 3) if stack else (1,):
-        row = Row("", "", module, 3, 4, steps, 2, **stack)
-        workload = contenders.Workload(row, torch.device("cpu"), torch.float32)
+        row = RecurrentRow("", "", module, 3, 4, steps, 2, **stack)
+        workload = row.workload(torch.device("cpu"), torch.float32)
         assert contenders.ONNX_RUNTIME in workload.names()
         with torch.no_grad():
-            timing.check_agreement({name: workload.contender(name) for name in workload.names()})
+            workload.check({name: workload.contender(name) for name in workload.names()})
+
+
+@pytest.mark.parametrize(
+    "row", [row for row in ROWS if row.family != "recurrence"], ids=lambda r: r.name
+)
+def test_the_other_peers_compute_the_same(row, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    small = dataclasses.replace(row.tiny().stretched(40), batch=3)
+    workload = small.workload(torch.device("cpu"), torch.float32)
+    calls = {name: workload.contender(name) for name in workload.names()}
+    with torch.set_grad_enabled(row.train):
+        workload.check(calls)
+        wrong = calls["recurra"]._replace(results=lambda r: [1.01 * t for t in leaves(r)])
+        with pytest.raises(contenders.DisagreementError):
+            workload.check(calls | {"recurra": wrong})
+
+
+def test_bench_gives_the_mix_as_a_share_of_a_copy(capsys):
+    assert main([*QUICK, "mix", "additive-step", "--mode", "infer"]) == 0
+    output = capsys.readouterr().out
+    assert output.count("%") == output.count("one query") == 2 and "bandwidth" in output
+    assert "geometric mean" not in output and "compiled" not in output
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def test_a_float32_embedding_among_16_bit_layers(target, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_gradient_of_the_weights_sums_millions_of_terms(compiled_kernel, dtype):
-    """They are all positive, so a running sum in float32 would stall, and one in 16 bits overflow."""
+    """All are positive, so a running sum in float32 would drift, and one in 16 bits stall."""
     *layers, grad = torch.rand(3, 4_000_037, device=compiled_kernel.device).to(dtype)
     weights = torch.ones(2, device=compiled_kernel.device, requires_grad=True)
     truth = torch.stack([layer.double() @ grad.double() for layer in layers])
@@ -242,7 +242,8 @@ def test_transparent_attention(target):
 @pytest.mark.parametrize("module", [ScalarMix(3, "token"), TransparentAttention(3, 2, 0.0)])
 def test_copies_explain_compile_and_export(module):
     module, arguments = trained(module), [random_layers()]
-    assert b"recurra.nn._" not in (saved := pickle.dumps(module))
+    saved = pickle.dumps(module)
+    assert b"recurra.nn._" not in saved
     torch._dynamo.reset()
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     for twin in (copy.deepcopy(module), pickle.loads(saved), compiled):

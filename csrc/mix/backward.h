@@ -16,7 +16,7 @@ class MixBackwardWorker {
  public:
   MixBackwardWorker(Scratch& scratch, const MixBackward& p)
       : p_(p),
-        reader_(scratch, p, 1),
+        reader_(scratch, p),
         incoming_(scratch, p, p.outputs),
         sums_(scratch, p, kMostSums),
         wanted_(scratch.take<Index>(p.sources)),
@@ -87,10 +87,18 @@ class MixBackwardWorker {
 
   void take_products(const Piece& piece, double* products) const {
     const Index M = p_.outputs;
-    for (Index i = 0; i < p_.sources; ++i) {
-      add_products(reader_.read(i, piece, 0), incoming_.ends, M, piece.size(),
-                   reader_.scale(i, piece), products + i * M);
-    }
+    reader_.for_groups(piece, [&](Index first, const Terms<T>& terms) {
+      T found[kStreams];
+      if (M == 1) products_with_one(terms, incoming_.ends[0], piece.size(), found);
+      for (Index n = 0, i = first; n < terms.count; ++n, ++i) {
+        const double scale = reader_.scale(i, piece);
+        if (M == 1) {
+          products[i] += scale * found[n];
+        } else {
+          add_products(terms.runs[n], incoming_.ends, M, piece.size(), scale, products + i * M);
+        }
+      }
+    });
     for (Index j = 0; p_.norm != Norm::kNone && j < M; ++j) {
       products[p_.sources * M + j] += sum_up(gradient(j), piece.size()).first;
     }

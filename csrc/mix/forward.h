@@ -9,7 +9,7 @@ template <class T>
 class MixForwardWorker {
  public:
   MixForwardWorker(Scratch& scratch, const MixForward& p)
-      : reader(scratch, p, kStreams),
+      : reader(scratch, p),
         p_(p),
         sums_(scratch, p, p.outputs),
         scaled_(take_rows<T>(scratch, kStreams, p.outputs)) {}
@@ -28,22 +28,18 @@ class MixForwardWorker {
 
  private:
   void mix(const Piece& piece) const {
-    const Index M = p_.outputs, most = ceil_div(p_.sources, ceil_div(p_.sources, kStreams));
+    const Index M = p_.outputs;
     for (Index j = 0; j < M; ++j) sums_.aim(j, piece.of(p_.results[j]), false);
-    for (Index i = 0; i < p_.sources;) {
-      const Index first = i;
-      Terms<T> terms;
-      for (Index n = 0; i < p_.sources && n < most; ++i, terms.count = ++n) {
-        terms.runs[n] = reader.read(i, piece, n);
-        if (terms.runs[n].dtype != terms.runs[0].dtype) break;
-        const T scale = reader.scale(i, piece),
-                *weights = static_cast<const T*>(p_.weights) + i * M;
+    reader.for_groups(piece, [&](Index first, Terms<T>& terms) {
+      for (Index n = 0; n < terms.count; ++n) {
+        const T* weights = static_cast<const T*>(p_.weights) + (first + n) * M;
+        const T scale = reader.scale(first + n, piece);
         for (Index j = 0; j < M; ++j) scaled_[n][j] = weights[j] * scale;
         terms.weights[n] = scaled_[n];
       }
       combine(terms, piece.size(), M, first ? sums_.rows : nullptr,
-              i == p_.sources ? sums_.ends : sums_.rows);
-    }
+              first + terms.count == p_.sources ? sums_.ends : sums_.rows);
+    });
     for (Index j = 0; j < M; ++j) sums_.finish(j, piece.of(p_.results[j]), piece.size());
   }
 

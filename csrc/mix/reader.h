@@ -68,9 +68,9 @@ struct Moments {
 template <class T>
 class Reader {
  public:
-  Reader(Scratch& scratch, const Mix& p, Index slots)
+  Reader(Scratch& scratch, const Mix& p)
       : p_(p),
-        staged_(take_rows<T>(scratch, slots, smaller(p.width, kPieceWidth))),
+        staged_(take_rows<T>(scratch, kStreams, smaller(p.width, kPieceWidth))),
         own_statistics_(scratch.take<T>(2 * p.sources)) {}
 
   T* statistics(Index layer, Index token) const {
@@ -88,6 +88,21 @@ class Reader {
     Stream<T> run = raw(layer, piece, slot);
     if (p_.norm != Norm::kNone) run.shift = statistics(layer, piece.token)[0];
     return run;
+  }
+
+  // Calls f(first layer, terms) for groups of layers that can be read side by side.
+  template <class F>
+  void for_groups(const Piece& piece, F&& f) const {
+    const Index most = ceil_div(p_.sources, ceil_div(p_.sources, kStreams));
+    for (Index first = 0; first < p_.sources;) {
+      Terms<T> terms;
+      for (Index n = 0; n < most && first + n < p_.sources; terms.count = ++n) {
+        terms.runs[n] = read(first + n, piece, n);
+        if (terms.runs[n].dtype != terms.runs[0].dtype) break;
+      }
+      f(first, terms);
+      first += terms.count;
+    }
   }
 
   // Of the numbers as they are. It uses the first slot.

@@ -130,6 +130,26 @@ void add_products(Stream<T> run, const T* const* others, Index results, Index co
   });
 }
 
+// found[i] = runs[i] . other. With so little arithmetic, memory is faster for several runs at once.
+template <class T>
+void products_with_one(const Terms<T>& terms, const T* other, Index count, T* found) {
+  Vec<T> parts[kStreams] = {};
+  with_stored<T>(nullptr, terms.runs[0].dtype, [&](auto* none) RECURRA_INLINE_LAMBDA {
+    for_vector_pairs<T>(count, [&](Index at, Index first, Index second) RECURRA_INLINE_LAMBDA {
+      const Vec<T> y0 = load(other + at, first), y1 = second ? load(other + at + kLanes<T>) : Vec<T>{};
+      prefetch(other + at, kBytesAhead / sizeof(T));
+      RECURRA_UNROLL
+      for (int i = 0; i < kStreams; ++i) {
+        if (i >= terms.count) break;
+        Vec<T> x[2];
+        load_two<std::remove_pointer_t<decltype(none)>>(terms.runs[i], at, first, second, x);
+        parts[i] += x[0] * y0 + x[1] * y1;
+      }
+    });
+  });
+  for (Index i = 0; i < terms.count; ++i) found[i] = total(parts[i]);
+}
+
 // The sum of a run's numbers, and that of their squares.
 template <class T>
 std::pair<T, T> sum_up(Stream<T> run, Index count) {

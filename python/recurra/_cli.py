@@ -11,7 +11,7 @@ from recurra._check import command as check
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="recurra", description="Fused recurrent kernels.")
+    parser = argparse.ArgumentParser(prog="recurra", description="Fused kernels for PyTorch.")
     parser.add_argument("--version", action="version", version=f"recurra {recurra.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     modules = {"bench": bench, "check": check}

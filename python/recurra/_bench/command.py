@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import importlib.util
 import json
 import math
@@ -18,9 +17,10 @@ import torch
 from tqdm import tqdm
 
 from recurra._bench import memory, report
-from recurra._bench.contenders import has_onnx_runtime
+from recurra._bench.contenders import Row
 from recurra._bench.measure import measure
-from recurra._bench.rows import MODULES, ROWS, Row, default_rows
+from recurra._bench.recurrence import MODULES, RecurrentRow, has_onnx_runtime
+from recurra._bench.rows import ROWS, default_rows
 from recurra._machine import describe_machine, package_version
 from recurra._table import format_table
 
@@ -41,13 +41,19 @@ def _positive(kind: type) -> Callable[[str], Any]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, _positive(int)
-    add("rows", nargs="*", metavar="ROW", help="names or patterns, such as '*-step' (default: all)")
+    add(
+        "rows",
+        nargs="*",
+        metavar="ROW",
+        help="names, patterns such as '*-step', or recurrence, attention or mix (default: all)",
+    )
     add("--list", action="store_true", help="list the rows, and time nothing")
     add("--mode", choices=("infer", "train"), help="only these rows")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add("--dtype", default="float32", choices=("float32", "float64", "bfloat16", "float16"))
     add("--threads", type=count, help="CPU threads of every contender (default: torch's)")
-    add("--seconds", type=_positive(float), default=2.0, help="of timing a row (default: 2)")
+    add("--seconds", type=_positive(float), default=1.0, help="of timing a row (default: 1)")
+    add("--compile", action="store_true", help="also time torch.compile on attention and the mix")
     add("--stretch", type=count, default=1, metavar="N", help="make sequences N times as long")
     add("--memory", action="store_true", help="also measure peak memory, a process for each")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: print it)")
@@ -77,24 +83,28 @@ def _own_rows(options: argparse.Namespace, parser: argparse.ArgumentParser) -> l
     if projection and (options.module != "LSTM" or projection >= given["hidden_size"]):
         parser.error("--proj-size needs --module LSTM and a larger --hidden-size")
     shape: dict[str, Any] = {"steps": 1 if cell else 100, "batch": 1} | given
-    return [Row("yours", "", options.module, train=train, **shape) for train in (False, True)]
+    return [
+        RecurrentRow("yours", "", options.module, train=train, **shape) for train in (False, True)
+    ]
 
 
 def _select(
     options: argparse.Namespace, parser: argparse.ArgumentParser, device: torch.device
 ) -> list[Row]:
     rows = _own_rows(options, parser)
+    usual = default_rows(device)
+
+    def matches(row: Row, pattern: str) -> bool:
+        return fnmatchcase(row.name, pattern) or (row.family == pattern and row in usual)
+
     for pattern in options.rows:
-        if not any(fnmatchcase(row.name, pattern) for row in ROWS):
+        if not any(matches(row, pattern) for row in ROWS):
             parser.error(f"no row matches {pattern!r}; see --list")
-    rows += [row for row in ROWS if any(fnmatchcase(row.name, p) for p in options.rows)]
-    rows = [row for row in rows or default_rows(device) if options.mode in (None, row.mode)]
+    rows += [row for row in ROWS if any(matches(row, p) for p in options.rows)]
+    rows = [row for row in rows or usual if options.mode in (None, row.mode)]
     if not rows:
         parser.error(f"none of these rows has --mode {options.mode}")
-    return [
-        dataclasses.replace(row, steps=row.steps * options.stretch) if row.steps > 1 else row
-        for row in rows
-    ]
+    return [row.stretched(options.stretch) for row in rows]
 
 
 def _device(name: str | None, parser: argparse.ArgumentParser) -> torch.device:
@@ -136,7 +146,9 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     dtype, entries = getattr(torch, options.dtype), []
     for row in (progress := tqdm(rows, unit="row", leave=False, disable=None)):
         progress.set_description(row.name)
-        entries.append(measure(row, device, dtype, options.seconds, options.memory))
+        entries.append(
+            measure(row, device, dtype, options.seconds, options.memory, options.compile)
+        )
     machine = describe_machine() | {"onnxruntime": package_version("onnxruntime")}
     on_gpu = device.type == "cuda"
     results = {

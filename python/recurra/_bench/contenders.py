@@ -1,91 +1,123 @@
-"""A row as calls to time: one for recurra, and one for each peer that can run it."""
+"""What every family's rows and workloads offer: calls to time, for recurra and each peer."""
 
 from __future__ import annotations
 
-import copy
-import importlib.util
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pack_padded_sequence
 
-import recurra
-from recurra._bench.rows import Row
 from recurra._check.results import leaves
 
-RECURRA, TORCH, ONNX_RUNTIME = "recurra", "torch", "onnxruntime"
+RECURRA, TORCH, COMPILED, ONNX_RUNTIME = "recurra", "torch", "compiled", "onnxruntime"
+# Not a peer, but a measure of the memory's speed: it copies as many bytes as recurra must move.
+COPY = "copy"
+
+# Contenders may differ by this share of a tensor's largest value, or else the row is an error.
+_AGREEMENT = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 3e-2, torch.bfloat16: 2e-1}
+_TF32_AGREEMENT = 2e-2
+
+
+class DisagreementError(Exception):
+    """A contender's results are not torch's, so its time would mean nothing."""
 
 
 class Contender(NamedTuple):
     call: Callable[[], Any]
     # Turns what `call` returned into tensors that are the same for every contender.
-    results: Callable[[Any], list[Tensor]]
+    results: Callable[[Any], list[Tensor]] = leaves
 
 
-def has_onnx_runtime() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
+class Row:
+    """The base of a frozen dataclass for each family."""
+
+    family: ClassVar[str]
+    name: str
+    like: str
+    steps: int
+    batch: int
+    train: bool  # forward and backward, with the input's gradient
+    gpu_only: bool = False
+
+    @property
+    def mode(self) -> str:
+        return "train" if self.train else "infer"
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def stretched(self, factor: int) -> Row:
+        raise NotImplementedError
+
+    def tiny(self) -> Row:
+        """A row that runs the same code in next to no memory."""
+        raise NotImplementedError
+
+    def workload(self, device: torch.device, dtype: torch.dtype) -> Workload:
+        raise NotImplementedError
+
+
+def ragged_lengths(longest: int, batch: int) -> list[int]:
+    """Spread evenly from the longest down to a quarter of it."""
+    return [round(n) for n in torch.linspace(longest, max(longest // 4, 1), batch).tolist()]
 
 
 class Workload:
     """A row's random weights and data, which every contender shares."""
 
-    def __init__(self, row: Row, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, row: Any, device: torch.device, dtype: torch.dtype) -> None:
         self.row, self.device, self.dtype = row, device, dtype
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            self.module = row.stock_module().to(device, dtype)
-            self.arguments = self._arguments()
-            self.incoming = self._incoming() if row.train else None
+            self.set_up()
 
-    def _random(self, *shape: int) -> Tensor:
-        return torch.randn(shape).to(self.device, self.dtype)
-
-    def _arguments(self) -> tuple[Any, Any]:
-        row = self.row
-        x: Any = self._random(row.steps, row.batch, row.input_size)
-        if row.is_cell:
-            x = x[0].clone()
-        elif row.ragged:
-            x = pack_padded_sequence(x, torch.tensor(row.lengths()))
-        leaves(x)[0].requires_grad_(row.train)
-        if row.steps > 1:
-            return x, None
-        # A single step carries its state from call to call.
-        stack = () if row.is_cell else (row.layers * (1 + row.bidirectional),)
-        h = self._random(*stack, row.batch, row.proj_size or row.hidden_size)
-        c = self._random(*stack, row.batch, row.hidden_size)
-        return x, (h, c) if row.module.startswith("LSTM") else h
-
-    def _incoming(self) -> Tensor:
-        width = (self.row.proj_size or self.row.hidden_size) * (1 + self.row.bidirectional)
-        return self._random(*leaves(self.arguments)[0].shape[:-1], width)
+    def set_up(self) -> None:
+        raise NotImplementedError
 
     def names(self) -> list[str]:
-        row = self.row
-        plain = not (row.train or row.ragged or row.proj_size)
-        onnx = plain and self.device.type == "cpu" and self.dtype == torch.float32
-        return [RECURRA, TORCH, *[ONNX_RUNTIME] * (onnx and has_onnx_runtime())]
+        """Of the contenders that can run the row here."""
+        raise NotImplementedError
 
     def contender(self, name: str) -> Contender:
         """Call it with gradients enabled only if the row trains."""
-        if name == ONNX_RUNTIME:
-            from recurra._bench.onnx_peer import onnx_call
+        raise NotImplementedError
 
-            call = onnx_call(self.row, self.module, leaves(self.arguments))
-            return Contender(call, lambda arrays: [torch.from_numpy(a) for a in arrays])
+    def random(self, *shape: int, spread: float = 1.0) -> Tensor:
+        return (torch.randn(shape) * spread).to(self.device, self.dtype)
 
-        module = self.module
-        if name == RECURRA:
-            module = recurra.convert(copy.copy(module))  # a shallow copy shares the parameters
-        x, state = self.arguments
+    def passes(
+        self, forward: Callable[[], Any], wanted: Sequence[Tensor], incoming: Sequence[Tensor]
+    ) -> Contender:
+        """`forward` and, if the row trains, the backward pass from its first results."""
         if not self.row.train:
-            return Contender(lambda: module(x, state), leaves)
-        wanted = [leaves(x)[0], *module.parameters()]
+            return Contender(forward)
 
         def train() -> Sequence[Tensor]:
-            output = leaves(module(x, state))[0]
-            return output.detach(), *torch.autograd.grad(output, wanted, self.incoming)
+            outputs = leaves(forward())[: len(incoming)]
+            return outputs[0].detach(), *torch.autograd.grad(outputs, wanted, incoming)
 
-        return Contender(train, leaves)
+        return Contender(train)
+
+    def check(self, contenders: Mapping[str, Contender]) -> None:
+        expected = contenders[TORCH].results(contenders[TORCH].call())
+        for name, contender in contenders.items():
+            if name not in (TORCH, COPY):
+                check_agreement(name, contender.results(contender.call()), expected)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For one shape. Dynamo stops compiling a function that it has seen with many."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def check_agreement(name: str, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    like = expected[0]
+    limit = _TF32_AGREEMENT if like.is_cuda and like.dtype == torch.float32 else None
+    limit = limit or _AGREEMENT[like.dtype]
+    flat = torch.cat([part.flatten() for part in found])
+    for ours, theirs in zip(flat.split([e.numel() for e in expected]), expected, strict=True):
+        error = float((ours - theirs.flatten()).abs().max() / theirs.abs().max().clamp(1e-3))
+        if not error <= limit:
+            raise DisagreementError(f"{name} differs from torch by {error:.1e}")

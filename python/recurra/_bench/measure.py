@@ -7,17 +7,17 @@ from typing import Any
 import torch
 
 from recurra._bench import memory, timing
-from recurra._bench.contenders import RECURRA, TORCH, Workload
-from recurra._bench.rows import Row
+from recurra._bench.contenders import COMPILED, RECURRA, TORCH, DisagreementError, Row
 from recurra.ops.routing import observe
 
 
 def measure(
-    row: Row, device: torch.device, dtype: torch.dtype, seconds: float, weigh: bool
+    row: Row, device: torch.device, dtype: torch.dtype, seconds: float, weigh: bool, compile: bool
 ) -> dict[str, Any]:
     """A row that cannot run, or whose contenders disagree, has an "error" and no times."""
     entry: dict[str, Any] = {
         "name": row.name,
+        "family": row.family,
         "layer": row.describe(),
         "steps": row.steps,
         "batch": row.batch,
@@ -25,19 +25,22 @@ def measure(
         "ms": {},
     }
     try:
-        workload = Workload(row, device, dtype)
-        contenders = {name: workload.contender(name) for name in workload.names()}
+        workload = row.workload(device, dtype)
+        names = [name for name in workload.names() if compile or name != COMPILED]
+        contenders = {name: workload.contender(name) for name in names}
         with torch.set_grad_enabled(row.train):
             with observe(lambda _, route: entry.update(backend=route.backend)):
                 contenders[RECURRA].call()
-            timing.check_agreement(contenders)
+            workload.check(contenders)
             calls = {name: timing.finished(c.call, device) for name, c in contenders.items()}
             times = timing.median_times(calls, seconds)
         entry["ms"] = {name: 1e3 * time for name, time in times.items()}
         if weigh:
             entry["peak_mb"] = {
-                name: memory.peak_bytes(row, name, device, dtype) / 1e6 for name in (RECURRA, TORCH)
+                name: memory.peak_bytes(row, name, device, dtype) / 1e6
+                for name in (RECURRA, TORCH)
+                if name in names
             }
-    except (timing.DisagreementError, RuntimeError) as error:
+    except (DisagreementError, RuntimeError) as error:
         entry["error"] = str(error)
     return entry

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
@@ -11,8 +10,7 @@ from pathlib import Path
 
 import torch
 
-from recurra._bench.contenders import Workload
-from recurra._bench.rows import Row
+from recurra._bench.contenders import Row
 
 _RESET_PEAK = Path("/proc/self/clear_refs")
 
@@ -35,12 +33,10 @@ def _status() -> dict[str, int]:
 def _measure(row: Row, name: str, device: torch.device, dtype: torch.dtype, threads: int) -> int:
     torch.set_num_threads(threads)
     torch.set_grad_enabled(row.train)
-    # A tiny layer first, and a parallel op, so that libraries have started up.
-    sizes = {"input_size": 4, "hidden_size": 4, "proj_size": min(row.proj_size, 2), "batch": 1}
-    tiny = dataclasses.replace(row, steps=min(row.steps, 2), **sizes)  # type: ignore[arg-type]
-    Workload(tiny, device, dtype).contender(name).call()
+    # A tiny row first, and a parallel op, so that libraries have started up.
+    row.tiny().workload(device, dtype).contender(name).call()
     torch.ones(1 << 20).sum()
-    call = Workload(row, device, dtype).contender(name).call
+    call = row.workload(device, dtype).contender(name).call
 
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

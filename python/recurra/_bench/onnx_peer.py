@@ -10,13 +10,15 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from recurra._bench.rows import Row
+from recurra._bench.recurrence import RecurrentRow
 
 # ONNX's gates, as indices of torch's.
 _GATE_ORDER = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
 
 
-def onnx_call(row: Row, module: torch.nn.Module, arguments: list[Tensor]) -> Callable[[], Any]:
+def onnx_call(
+    row: RecurrentRow, module: torch.nn.Module, arguments: list[Tensor]
+) -> Callable[[], Any]:
     """`arguments` is the input and any initial state. The call gives what the module would."""
     op, directions = row.module.removesuffix("Cell"), 1 + row.bidirectional
     states = ["h", "c"] if op == "LSTM" else ["h"]

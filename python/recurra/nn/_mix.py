@@ -112,7 +112,7 @@ class ScalarMix(nn.Module):
             raise TypeError(f"initial_scalar_parameters must be numbers, got {given!r}") from None
         if (count := len(self.initial_scalar_parameters)) != mixture_size:
             raise ValueError(
-                f"initial_scalar_parameters holds {count} numbers, but mixture_size is {mixture_size}"
+                f"initial_scalar_parameters must hold {mixture_size} numbers, got {count}"
             )
         self.mixture_size, self.do_layer_norm = mixture_size, do_layer_norm
 
