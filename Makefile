@@ -33,10 +33,12 @@ format: $(VENV)/ready
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
 
-# The example needs only the weights in Resemblyzer's package, not its audio libraries.
+# The first example needs only the weights in Resemblyzer's package, not its audio libraries.
 example: build
 	$(BIN)/pip install --quiet --no-deps resemblyzer
 	$(BIN)/python examples/speaker_encoder.py
+	$(BIN)/pip install --quiet transformers
+	$(BIN)/python examples/layer_probe.py --plot build/layer-weights.png
 
 # Measures again what docs/benchmarks.md and the README show.
 figures: build

@@ -77,12 +77,18 @@ def sources_in(folder: str) -> list[str]:
     return sorted(f"{folder}/{path.name}" for path in (CSRC / folder).glob("*.cpp"))
 
 
+def has_avx512() -> bool:
+    probe = "#ifndef __AVX512VL__\n#error\n#endif"
+    return compiles(probe, ["-march=native"]).returncode == 0
+
+
 def compile_commands(
     folder: Path, sources: Sequence[str], flags: Sequence[str], *, wide: bool = False
 ) -> list[Command]:
     """The objects of one binary, in the order in which they must be linked.
 
     A linker keeps the first copy of an inline function, so wider instruction sets come last.
+    `wide` puts AVX-512's shapes on baseline instructions in its place.
     """
     sets: dict[str, list[str]] = {"baseline": []}
     flags = [*FLAGS, *WARNINGS, *flags, *user_flags()]
@@ -90,8 +96,11 @@ def compile_commands(
         sets["wide"] = ["-DRECURRA_WIDE"]
         flags.append("-DRECURRA_WITH_WIDE")
     if targets_x86():
-        sets |= {"avx2": AVX2, "avx512": AVX512}
-        flags.append("-DRECURRA_WITH_AVX")
+        sets["avx2"] = AVX2
+        flags.append("-DRECURRA_WITH_AVX2")
+    if targets_x86() and not wide:
+        sets["avx512"] = AVX512
+        flags.append("-DRECURRA_WITH_AVX512")
         if compiles(BF16_PROBE, ["-mavx512bf16"]).returncode == 0:
             sets["avx512bf16"] = [*AVX512, "-mavx512bf16", "-DRECURRA_PAIRS"]
             flags.append("-DRECURRA_WITH_BF16")
@@ -175,7 +184,7 @@ def main() -> int:
     sanitize = [f"-fsanitize={options.sanitize}"] if options.sanitize else []
     flags = ["-O1", "-g1", "-Werror", "-DRECURRA_CHECK_MEMORY", "-fno-sanitize-recover=all"]
     sources = sources_in("tests")
-    objects = compile_commands(folder, sources, [*flags, *sanitize], wide=True)
+    objects = compile_commands(folder, sources, [*flags, *sanitize], wide=not has_avx512())
     compile_and_link(folder, objects, sanitize, folder / "tests")
     return subprocess.run([*shlex.split(options.emulator), str(folder / "tests")]).returncode
 

@@ -26,11 +26,13 @@ std::vector<InstructionSet> detect() {
 #ifdef RECURRA_WITH_WIDE  // the shapes of AVX-512 on baseline instructions, for tests
   found.push_back({"wide", &wide::kernels});
 #endif
-#ifdef RECURRA_WITH_AVX
+#ifdef RECURRA_WITH_AVX2
   __builtin_cpu_init();
   // Every CPU with these two also has F16C, which older compilers cannot ask about.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.push_back({"avx2", &avx2::kernels});
+#endif
+#ifdef RECURRA_WITH_AVX512
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     found.push_back({"avx512", &avx512::kernels});
