@@ -44,8 +44,8 @@ def encode(name: str) -> tuple[tuple[Tensor, ...], Tensor, dict[str, Tensor]]:
 def probe(layers: tuple[Tensor, ...], words: Tensor, labels: Tensor) -> tuple[Tensor, float]:
     """The learned weights of the layers, and the accuracy on sentences that were held out."""
     mix, head = ScalarMix(len(layers), do_layer_norm="token"), nn.Linear(layers[0].shape[-1], 1)
-    groups = [{"params": mix.parameters(), "lr": 0.03}, {"params": head.parameters()}]
-    optimiser = torch.optim.AdamW(groups, lr=2e-3, weight_decay=0)
+    optimiser = torch.optim.Adam(head.parameters(), lr=2e-3)
+    optimiser.add_param_group({"params": mix.parameters(), "lr": 0.03})
 
     def logits(rows: slice) -> Tensor:
         mixed = mix([layer[rows] for layer in layers])

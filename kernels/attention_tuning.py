@@ -39,7 +39,7 @@ class Constants(NamedTuple):
 
 
 def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Constants:
-    """Tiles are bounded by registers: a thread holds about 32 numbers of the largest one."""
+    """Tiles are bounded by registers: a thread holds about 16 numbers of the largest one."""
     query, additive = inputs.query, inputs.weight is not None
     width, value_width, size = query.shape[-1], inputs.value.shape[-1], query.dtype.itemsize
     tf32 = query.dtype == torch.float32 and is_tf32(torch.backends.cuda.matmul)
@@ -48,19 +48,19 @@ def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Co
         queries, keys, depth = 1, 16, 512 // max(size, 4)
         values = depth if backward else 4 * depth
     elif additive:
-        queries = keys = 16 if backward or size == 8 else 32
+        queries, keys = 16, 16 if backward or size == 8 else 32
         depth, values = 8, 64 if size == 2 else 32
     elif size == 2 or tf32:
         queries, keys, depth, values = 32 if backward else 64, 64, 128 // size, 128 // size
     else:
-        queries, keys, depth, values = 128 // size, 128 // size, 16, 128 // size
+        queries, keys, depth, values = 16 if backward else 128 // size, 128 // size, 16, 128 // size
 
     def chunk(whole: int, most: int) -> int:
         return min(most, max(16, int(next_power_of_2(whole))))
 
     return Constants(
         *(width, value_width, queries, keys, chunk(width, depth)),
-        GRADIENT_DEPTH=chunk(width, 128 // max(size, 4) if additive and not single else depth),
+        GRADIENT_DEPTH=chunk(width, 16 if additive and not single else depth),
         VALUES=chunk(value_width, values),
         WIDE=tl.float64 if size == 8 else tl.float32,
         PRECISION="tf32" if tf32 else "ieee",

@@ -18,8 +18,10 @@ from .launch import launch, on_device, processors
 from .operands import disguise, strided
 from .tuning import ASSEMBLY
 
-# Of the results in a block: 64 float32 registers for each thread.
-_BLOCK_BYTES = 32 << 10
+# Of the results in a block: 32 float32 registers for each thread.
+_BLOCK_BYTES = 16 << 10
+# Four numbers of a layer for each thread, which is one load. The loads of many layers overlap.
+_WIDEST_BLOCK = 512
 # Programs of the backward pass on each multiprocessor: as many as can be resident.
 _RESIDENT = 8
 
@@ -61,7 +63,7 @@ class _Call:
         count = self.tokens * self.width
         self.sizes = Sizes(*map(disguise, (rows, self.width, self.tokens, count // grain)), grain)  # type: ignore[call-arg]
         sources, outputs = map(next_power_of_2, weights.shape)
-        block = max(min(_BLOCK_BYTES // (outputs * weights.element_size()), 1024), 1)
+        block = max(min(_BLOCK_BYTES // (outputs * weights.element_size()), _WIDEST_BLOCK), 1)
         is_strided = tuple(not x.is_contiguous() for x in views)
         chosen = (*weights.shape, sources, outputs, block, is_strided, norm, mask is not None)
         self.constants, self.blocks = Constants(*map(tl.constexpr, chosen)), cdiv(count, block)

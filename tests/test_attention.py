@@ -342,7 +342,7 @@ def test_autocast(kernel, score):
 
 @each_score
 def test_higher_derivatives_and_transforms(score):
-    tensors = [t.requires_grad_() for t in tensors_for(score, 2, 3, 3, batch=1)]
+    tensors = [t.requires_grad_() for t in tensors_for(score, 2, 16, 3, batch=1)]
     for options in ({}, {"key_lengths": [2]}):  # with the dot score, the first goes to torch
 
         def context(*tensors, options=options):
@@ -356,17 +356,17 @@ def test_higher_derivatives_and_transforms(score):
 
 
 def test_dense_attention_goes_to_torch_only_where_that_is_faster():
-    def backend_of(queries, **options):
-        x, routes = torch.randn(1, 2, queries, 8), []
+    def backend_of(length, **options):
+        x, routes = torch.randn(1, 2, length, 8), []
         with routing.observe(lambda _, route: routes.append(route.backend)):
             found = dot_attention(x, x, x, **options)[0]
         torch.testing.assert_close(found, scaled_dot_product_attention(x, x, x))
         return routes[0]
 
-    assert [backend_of(queries) for queries in (1, 8, 64, 2049)] == ["cpu", "sdpa", "cpu", "sdpa"]
-    assert backend_of(8, need_weights=True) == backend_of(8, key_lengths=[8]) == "cpu"
+    assert [backend_of(length) for length in (8, 20, 64, 2049)] == ["cpu", "sdpa", "cpu", "sdpa"]
+    assert backend_of(20, need_weights=True) == backend_of(20, key_lengths=[20]) == "cpu"
     with recurra.backend("cpu"):
-        assert backend_of(8) == "cpu"
+        assert backend_of(20) == "cpu"
 
 
 @pytest.mark.parametrize("heads", [None, 2])
@@ -385,9 +385,22 @@ def test_torch_is_held_to_the_same_promises(heads, options):
     assert_same([context, *torch.autograd.grad(loss(context), wanted)], expected)
 
 
+def test_a_huge_bias_on_a_whole_row_does_not_spoil_torchs_gradient():
+    options, inputs = AttentionCase("dot", 4, 16, 3, need_weights=False).as_call(torch.float32)
+    inputs = inputs._replace(bias=torch.full((16,), -1e9))
+    (grad,) = torch.autograd.grad(
+        sdpa.attend(options, inputs._replace(value=inputs.value.requires_grad_())).sum(),
+        inputs.value,
+    )
+    torch.testing.assert_close(grad.sum(1), torch.full((2, 3), 4.0))
+
+
 def test_what_torchs_kernels_are_not_given():
-    x = torch.randn(2, 8, 8)
-    assert dot_attention(x, x, x, scale=0, causal=True)[0].isfinite().all()
+    x = torch.randn(2, 20, 8)
+    for scale in (0, -1, 1e-50):
+        assert dot_attention(x, x, x, scale=scale, causal=True)[0].isfinite().all()
+    for keys in range(1, 21):
+        assert dot_attention(x * torch.nan, x[:, :keys], x[:, :keys])[0].isnan().all()
     options, inputs = AttentionCase("dot", bias="k").as_call(torch.bfloat16)
     assert sdpa.is_safe_on_a_gpu(options, inputs)
     assert not sdpa.is_safe_on_a_gpu(options._replace(causal=True), inputs)

@@ -116,6 +116,22 @@ def test_location_sensitive_attention(target):
     assert_same(*(gradients(result, module, query, memory) for result in (found, expected)))
 
 
+def test_the_cumulative_weights_keep_growing_in_16_bits():
+    module, history = LocationSensitiveAttention(5, 6, 8).bfloat16(), None
+    query, memory = torch.randn(1, 5).bfloat16(), torch.randn(1, 2, 6).bfloat16()
+    with torch.no_grad():
+        for _ in range(600):
+            *_, history = module(query, memory, history=history)
+    assert history[0, 1].sum().item() == pytest.approx(600, rel=0.005)
+
+
+def test_predicted_centres_under_a_growing_mask():
+    module, query, memory = made("concat")
+    mask = torch.ones(2, 3, 7).tril(2).bool()
+    steps = [module(query[:, t], memory, mask=mask[:, t])[0] for t in range(3)]
+    assert_same(module(query, memory, mask=mask)[0], torch.stack(steps, 1))
+
+
 def test_dropout_acts_only_in_training():
     module, query, memory = (
         AdditiveAttention(5, 6, 8, dropout=0.5),

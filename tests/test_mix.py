@@ -71,6 +71,14 @@ def test_weights_are_used_as_given(target):
     assert layer_mix(layers, weights[:, :0]) == ()
 
 
+def test_complex_layers_run_on_the_reference():
+    layers = [torch.tensor([1j]), torch.tensor([2.0])]
+    assert layer_mix(layers, torch.tensor([3.0, 1.0])).item() == 2 + 3j
+    assert layer_mix(layers, torch.tensor([1j, 1.0])).item() == 1
+    with pytest.raises(RuntimeError, match="do_layer_norm"):
+        ScalarMix(2, True)(layers)
+
+
 def test_128_layers_to_32(interpreter):
     stock, ours, arguments = pair(MixCase(sources=128, outputs=32, shape=(3,)))
     assert_same(outcome(ours, arguments), outcome(stock, arguments))
@@ -161,12 +169,12 @@ def test_a_nan_stays_in_its_token(target, norm):
 
 
 @pytest.mark.parametrize("norm", [True, "token"])
-def test_huge_and_constant_layers(kernel, norm):
-    module, (x,) = ScalarMix(1, norm).to(kernel.device), random_layers(1, kernel.device)
+def test_huge_and_constant_layers(target, norm):
+    module, (x,) = ScalarMix(1, norm).to(target.device), random_layers(1, target.device)
     x = x.detach().float()
     torch.testing.assert_close(module([x * 1e30]), module([x * 1e3]))
     assert not module([torch.full_like(x, 0.1)]).any()
-    assert module([x], torch.zeros_like(REAL).to(kernel.device)).isfinite().all()
+    assert module([x], torch.zeros_like(REAL).to(target.device)).isfinite().all()
 
 
 @each_norm

@@ -14,6 +14,7 @@ import recurra
 from recurra import functional as F
 from recurra._check.cases import LARGE_CASES, Case
 from recurra._check.results import leaves, map_tensors
+from recurra._convert import TO_RECURRA
 
 LAYER_AND_CELL = [Case("LSTM", steps=40), Case("GRUCell")]
 
@@ -22,12 +23,12 @@ def recurrent_name(case):
     return "weight_hh" if case.is_cell else "weight_hh_l0"
 
 
-@pytest.mark.parametrize("name", recurra.nn.__all__)
+@pytest.mark.parametrize("name", [stock.__name__ for stock in TO_RECURRA])
 def test_construction_is_torchs(name):
     modules = []
     for package in (torch.nn, recurra.nn):
         torch.manual_seed(0)
-        modules.append(getattr(package, name)(3, 4))
+        modules.append(getattr(package, name)(8, 4))
     stock, ours = modules
     assert isinstance(ours, type(stock))
     assert repr(ours) == repr(stock)

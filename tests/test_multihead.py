@@ -1,6 +1,7 @@
 """MultiheadAttention against torch's."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -94,6 +95,25 @@ def test_padding_never_gives_nan(need_weights):
     assert_identical(outcome(call, (query, spoiled)), clean)
 
 
+def test_nan_in_a_masked_value_beside_self_attention():
+    _, ours = twins(6, 2)
+    call = Calling(ours, (0, 0, 1), key_padding_mask=torch.tensor([[False, False, True]]))
+    x, value = random(3, 1, 6), random(3, 1, 6)
+    value[2] = torch.nan
+    assert all(tensor.isfinite().all() for tensor in outcome(call, (x, value)))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_first": True}, {"batch_first": True, "bias": False}]
+)
+@pytest.mark.parametrize("training", [True, False])
+def test_the_output_lies_in_memory_as_torchs_does(options, training):
+    modules, x = [module.train(training) for module in twins(6, 2, **options)], random(3, 4, 6)
+    for grad, key in itertools.product((True, False), (x, x + 1)):
+        with torch.set_grad_enabled(grad):
+            assert len({module(x, key, key)[0].stride() for module in modules}) == 1
+
+
 def test_a_learned_mask_gets_its_gradient(kernel):
     x, bias = random(4, 2, 6).to(kernel.device), random(4, 4).to(kernel.device).requires_grad_()
     results = (module.to(kernel.device)(x, x, x, attn_mask=bias)[0] for module in twins(6, 2))
@@ -116,10 +136,15 @@ def test_a_converted_transformer(training):
     with torch.set_grad_enabled(training):
         assert_same(ours(source, goal, **masks), stock(source, goal, **masks))
         report = recurra.explain(ours, source, goal, **masks)
-    assert report.count("cpu kernel") == (3 if training else 1)
-    assert report.count("scaled_dot_product_attention") == 1
+    assert report.count("cpu kernel") == (4 if training else 2)
     assert ours.state_dict().keys() == stock.state_dict().keys()
     assert type(recurra.revert(ours).decoder.layers[0].self_attn) is torch.nn.MultiheadAttention
+
+
+def test_explain_says_when_torch_runs_it():
+    x = random(20, 2, 6)
+    report = recurra.explain(twins(6, 2)[1], x, x, x, need_weights=False)
+    assert "scaled_dot_product_attention" in report
 
 
 def test_nested_tensors_go_to_torch():

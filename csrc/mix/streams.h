@@ -136,7 +136,8 @@ void products_with_one(const Terms<T>& terms, const T* other, Index count, T* fo
   Vec<T> parts[kStreams] = {};
   with_stored<T>(nullptr, terms.runs[0].dtype, [&](auto* none) RECURRA_INLINE_LAMBDA {
     for_vector_pairs<T>(count, [&](Index at, Index first, Index second) RECURRA_INLINE_LAMBDA {
-      const Vec<T> y0 = load(other + at, first), y1 = second ? load(other + at + kLanes<T>) : Vec<T>{};
+      const Vec<T> y0 = load(other + at, first),
+                   y1 = second ? load(other + at + kLanes<T>) : Vec<T>{};
       prefetch(other + at, kBytesAhead / sizeof(T));
       RECURRA_UNROLL
       for (int i = 0; i < kStreams; ++i) {

@@ -31,7 +31,8 @@ def additive_attention(
         key: (B, [heads,] K, D), already projected.
         value: (B, [heads,] K, V).
         weight: (D) or (heads, D).
-        mask: bool, broadcast to (B, [heads,] Q, K). True means attend.
+        mask: bool, broadcast to (B, [heads,] Q, K). True means attend. With heads, a mask for
+            each sequence needs an axis of size 1 for them.
         key_lengths: (B) integers. Later keys are padding.
         bias: added to the scores, and broadcast as `mask` is. -inf excludes a key.
         causal: query i attends to keys up to i.

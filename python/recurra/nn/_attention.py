@@ -229,11 +229,11 @@ class LuongAttention(_Attention):
         keys = memory.keys.shape[1]
         if mask is None:
             length = keys if memory.lengths is None else memory.lengths[:, None]
-        else:  # a sequence ends with the last position that it attends to
-            ends = torch.arange(1, keys + 1, device=mask.device) * mask.any(1)
+        else:  # for each query, the memory ends with the last position that it may attend to
+            ends = torch.arange(1, keys + 1, device=mask.device) * mask
             if memory.lengths is not None:
-                ends = ends * (ends <= memory.lengths[:, None])
-            length = ends.amax(1, keepdim=True) if keys else 0
+                ends = ends * (ends <= memory.lengths[:, None, None])
+            length = ends.amax(2) if keys else 0
         return share * length  # type: ignore[no-any-return]
 
     def forward(
@@ -316,15 +316,17 @@ class LocationSensitiveAttention(_Attention):
         """
         prepared, mask = self._resolve(query, memory, lengths, mask, 2)
         batch, keys, _ = prepared.keys.shape
-        if history is None:
-            history = prepared.keys.new_zeros(batch, 2, keys)
+        dtype = prepared.keys.dtype
+        if history is None:  # in 16 bits the sum would stop growing
+            history = prepared.keys.new_zeros(batch, 2, keys, dtype=compute_dtype(dtype))
         checks.check_tensor("history", history)
         if history.shape != (batch, 2, keys):
             raise RuntimeError(
                 f"history must have shape {[batch, 2, keys]}, got {list(history.shape)}"
             )
         if keys:  # a convolution needs some
-            located = prepared.keys + self.location_proj(self.location_conv(history).mT)
+            features = self.location_conv(history.to(dtype))
+            located = prepared.keys + self.location_proj(features.mT)
             prepared = PreparedMemory(located, *prepared[1:])
         context, weights = self._attend(self.query_proj(query), prepared, mask, True)
         return context, weights, torch.stack([weights, history[:, 1] + weights], 1)

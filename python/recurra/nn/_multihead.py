@@ -18,7 +18,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     """`torch.nn.MultiheadAttention` on fused kernels, with the same arguments and parameters.
 
     Where torch gives NaN, for a query whose keys are all masked or for NaN in a masked key, this
-    gives what the unmasked keys do: with none, the context and the weights are zeros.
+    gives what the unmasked keys do: with none, the context and the weights are zeros. In
+    self-attention a padded position is also a query, so its NaN still reaches the gradients.
     """
 
     def forward(
@@ -44,7 +45,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         # torch believes the hint in just this case, and then ignores the mask.
         causal = bool(is_causal) and key_padding_mask is None and not need_weights
         mask, bias = _masks(self, key_padding_mask, None if causal else attn_mask)
-        if torch.is_grad_enabled() and key is not query:
+        itself = key is query and value is query
+        if torch.is_grad_enabled() and not itself:
             key, value = _without_padding(key, value, mask, bias, axis)
 
         def split(x: Tensor) -> Tensor:
@@ -63,8 +65,13 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         )
 
         joined = context.transpose(1, 2).flatten(2)
-        joined = joined.transpose(0, 1 - axis) if batched else joined[0]
-        output = functional.linear(joined, self.out_proj.weight, self.out_proj.bias)
+        # A later `view`, and the mask of a later dropout, depend on the output's order in memory.
+        if not batched:
+            output = _project_out(self, joined[0])
+        elif axis and itself and bias is None and _has_fast_path(self, query):
+            output = _project_out(self, joined)
+        else:
+            output = _project_out(self, joined.transpose(0, 1)).transpose(0, axis)
         if weights is None:
             return output, None
         weights = weights.mean(1) if average_attn_weights else weights
@@ -176,6 +183,20 @@ def _project(module: MultiheadAttention, query: Tensor, key: Tensor, value: Tens
     biases: Any = [None] * len(sizes) if bias is None else bias.split(sizes)
     products = list(map(linear, (query, key, value), weights, biases))
     return products if len(products) == 3 else [products[0], *products[1].chunk(2, -1)]
+
+
+def _project_out(module: MultiheadAttention, joined: Tensor) -> Tensor:
+    return functional.linear(joined, module.out_proj.weight, module.out_proj.bias)
+
+
+def _has_fast_path(module: MultiheadAttention, query: Tensor) -> bool:
+    """Whether torch would run batch-first self-attention as one op, whose output is batch-major."""
+    plain = module.bias_k is None and not module.add_zero_attn and module._qkv_same_embed_dim
+    if module.training or module.num_heads % 2 or module.in_proj_bias is None or not plain:
+        return False
+    weights = (module.in_proj_weight, module.in_proj_bias, *module.out_proj.parameters())
+    allowed = torch.backends.mha.get_fastpath_enabled() and not torch.is_autocast_enabled()
+    return allowed and not routing.needs_gradient((query, *weights))
 
 
 def _with_extra_keys(

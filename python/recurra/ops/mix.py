@@ -37,7 +37,7 @@ def as_layers(layers: Any, name: str = "layers") -> list[Tensor]:
             raise RuntimeError(
                 f"{own} has shape {list(layer.shape)}, but {name}[0] has {list(found[0].shape)}"
             )
-        if layer.dtype not in KERNEL_DTYPES:
+        if layer.dtype not in KERNEL_DTYPES and not layer.is_complex():
             raise RuntimeError(f"{own} must have 16, 32 or 64-bit floats, got {layer.dtype}")
     return found
 
@@ -56,8 +56,11 @@ def _check(norm: str, layers: Sequence[Tensor], weights: Tensor, mask: Tensor | 
     if weights.dim() not in (1, 2):
         raise ValueError(f"weights must be (L) or (L, M), got {list(weights.shape)}")
     check_count(len(layers), weights.shape[0], f"weights has shape {list(weights.shape)}")
-    if not weights.is_floating_point():
+    is_complex = result_dtype(layers).is_complex
+    if not (weights.is_floating_point() or (is_complex and weights.is_complex())):
         raise RuntimeError(f"weights must have a floating-point dtype, got {weights.dtype}")
+    if is_complex and norm != "none":
+        raise RuntimeError("do_layer_norm needs layers of real numbers")
     if first.dim() == 0 and (norm != "none" or mask is not None):
         raise ValueError("layers[0] must have at least one dimension, for a norm or a mask")
     if mask is not None:

@@ -17,6 +17,8 @@ from recurra.reference.attention import attended, without_padding
 
 # On a CPU, fewer queries do not pay for transposing the keys, and more keys leave the cache.
 _FEWEST_QUERIES, _MOST_KEYS = 32, 2048
+# With less than a vector of keys, torch's CPU kernel turns a row of NaN into zeros.
+_FEWEST_KEYS = 16
 # On a GPU, torch's fused kernels take no wider head, and no more heads or sequences.
 _WIDEST, _MOST_PROGRAMS = 256, 65535
 _HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
@@ -27,7 +29,7 @@ def could_run(options: Options, tensors: Sequence[Any]) -> bool:
     query, _, _, weight, bias, centers, mask, lengths, seed = tensors
     if options.need_weights or options.window >= 0 or options.offset != 0:
         return False
-    if options.scale <= 0:  # torch's causal kernel gives NaN
+    if options.scale < 1e-30:  # unless it is positive in float32, torch's causal kernel gives NaN
         return False
     if weight is not None or centers is not None or lengths is not None or seed is not None:
         return False
@@ -47,6 +49,8 @@ def is_faster(options: Options, inputs: Inputs) -> bool:
     if query.is_cuda:
         fused = query.dtype != torch.float64 and width <= _WIDEST and width % 8 == 0
         return fused and is_safe_on_a_gpu(options, inputs)
+    if not known(keys >= _FEWEST_KEYS):
+        return False
     if query.dtype.itemsize == 2:  # torch needs the hardware's products to be quick in 16 bits
         return query.dtype == torch.bfloat16 and _HAS_BFLOAT16
     return known(queries < _FEWEST_QUERIES) or known(keys > _MOST_KEYS)
@@ -79,6 +83,9 @@ def attend(options: Options, inputs: Inputs) -> Tensor:
         mask = allowed | ~has_keys
         if inputs.bias is not None:
             mask = inputs.bias.to(query.dtype).where(allowed, -torch.inf).where(has_keys, 0)
+            # torch saves max + log(sum) for its backward pass, where a huge max swallows the rest.
+            top = mask.detach().amax(-1, keepdim=True)
+            mask = mask - top.where(top.abs() > 1e3, 0)
         mask = mask.expand(*mask.shape[:-1], key.shape[-2]).contiguous()
     elif options.causal:
         key, value = key[..., : query.shape[-2], :], value[..., : query.shape[-2], :]

@@ -15,6 +15,8 @@ def _normalised(x: Tensor, norm: str, real: Tensor | None) -> Tensor:
         x = x.where(real | x.isfinite(), 0)
     if norm == "none":
         return x
+    dtype = x.dtype
+    x = x if x.device.type == "mps" else x.double()  # the squares of large floats would overflow
     if norm == "token":
         centred = x - x.mean(-1, keepdim=True)
         variance = centred.square().mean(-1, keepdim=True)
@@ -23,7 +25,7 @@ def _normalised(x: Tensor, norm: str, real: Tensor | None) -> Tensor:
         count = counted.sum().clamp(min=1)
         centred = x - x.where(counted, 0).sum() / count
         variance = centred.where(counted, 0).square().sum() / count
-    return centred / (variance + EPSILONS[norm]).sqrt()
+    return (centred / (variance + EPSILONS[norm]).sqrt()).to(dtype)
 
 
 def forward(
