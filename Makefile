@@ -14,7 +14,7 @@ check: build
 
 # Waiting threads sleep, because the workers together have more threads than there are cores.
 test: build
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-cpp: $(VENV)/ready
 	$(BIN)/python csrc/build.py $(ARGS)

@@ -20,7 +20,6 @@ struct Stream {
   const void* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
   T shift = 0;
-  Index bytes_ahead = kBytesAhead;
 };
 
 // Calls f(offset, lanes of the first, lanes of the second) for each two vectors of [0, count).
@@ -33,16 +32,17 @@ RECURRA_INLINE void for_vector_pairs(Index count, F&& f) {
 }
 
 // Lanes past the end are not zero.
-template <class Stored, class T>
+template <class Stored, Index Ahead, bool Shifted = true, class T>
 RECURRA_INLINE void load_two(const Stream<T>& run, Index at, Index first, Index second,
                              Vec<T>* to) {
   const Stored* from = static_cast<const Stored*>(run.data) + at;
   RECURRA_UNROLL
   for (std::size_t line = 0; line < 2 * kLanes<T> * sizeof(Stored); line += 64) {
-    prefetch(reinterpret_cast<const char*>(from), run.bytes_ahead + line);
+    prefetch(reinterpret_cast<const char*>(from), Ahead + line);
   }
-  to[0] = load_as<T>(from, first) - run.shift;
-  to[1] = second ? load_as<T>(from + kLanes<T>, second) - run.shift : Vec<T>{};
+  const T shift = Shifted ? run.shift : 0;
+  to[0] = load_as<T>(from, first) - shift;
+  to[1] = second ? load_as<T>(from + kLanes<T>, second) - shift : Vec<T>{};
 }
 
 // Calls f(first, n) for pieces of [0, count), where n is a constant up to kMostSums.
@@ -62,7 +62,7 @@ struct Terms {
   Index count = 0;
 };
 
-template <int N, class Stored, class T>
+template <int N, class Stored, bool Shifted, class T>
 void combine_tile(const Terms<T>& terms, Index column, Index count, T* const* start, T* const* to) {
   constexpr int L = kLanes<T>;
   T weights[kStreams][N];
@@ -72,7 +72,7 @@ void combine_tile(const Terms<T>& terms, Index column, Index count, T* const* st
     Vec<T> sums[N][2] = {};
     for (Index i = 0; i < terms.count; ++i) {
       Vec<T> x[2];
-      load_two<Stored>(terms.runs[i], at, first, second, x);
+      load_two<Stored, kBytesAhead, Shifted>(terms.runs[i], at, first, second, x);
       RECURRA_UNROLL
       for (int j = 0; j < N; ++j) {
         sums[j][0] += weights[i][j] * x[0];
@@ -93,10 +93,16 @@ void combine_tile(const Terms<T>& terms, Index column, Index count, T* const* st
 // to[j] = start[j] + sum_i weights[i][j] * runs[i], for `count` numbers. `start` may be null.
 template <class T>
 void combine(const Terms<T>& terms, Index count, Index results, T* const* start, T* const* to) {
+  bool shifted = false;
+  for (Index i = 0; i < terms.count; ++i) shifted |= terms.runs[i].shift != 0;
   with_stored<T>(nullptr, terms.runs[0].dtype, [&](auto* none) {
     for_tiles(results, [&](Index j, auto n) {
       using Stored = std::remove_pointer_t<decltype(none)>;
-      combine_tile<n.value, Stored>(terms, j, count, start ? start + j : nullptr, to + j);
+      // Only a full tile is short of arithmetic units, and worth a version without the shift.
+      constexpr bool kFull = n.value == kMostSums;
+      const auto tile = shifted ? combine_tile<n.value, Stored, true, T>
+                                : combine_tile<n.value, Stored, !kFull, T>;
+      tile(terms, j, count, start ? start + j : nullptr, to + j);
     });
   });
 }
@@ -106,7 +112,7 @@ void product_tile(Stream<T> run, const T* const* others, Index count, double sca
   Vec<T> parts[N][2] = {};
   for_vector_pairs<T>(count, [&](Index at, Index first, Index second) RECURRA_INLINE_LAMBDA {
     Vec<T> x[2];
-    load_two<Stored>(run, at, first, second, x);
+    load_two<Stored, kBytesAheadAlone>(run, at, first, second, x);
     RECURRA_UNROLL
     for (int j = 0; j < N; ++j) {
       parts[j][0] += x[0] * load(others[j] + at, first);
@@ -121,7 +127,6 @@ void product_tile(Stream<T> run, const T* const* others, Index count, double sca
 template <class T>
 void add_products(Stream<T> run, const T* const* others, Index results, Index count, double scale,
                   double* sums) {
-  run.bytes_ahead = kBytesAheadAlone;
   with_stored<T>(nullptr, run.dtype, [&](auto* none) {
     for_tiles(results, [&](Index j, auto n) {
       using Stored = std::remove_pointer_t<decltype(none)>;
@@ -143,7 +148,8 @@ void products_with_one(const Terms<T>& terms, const T* other, Index count, T* fo
       for (int i = 0; i < kStreams; ++i) {
         if (i >= terms.count) break;
         Vec<T> x[2];
-        load_two<std::remove_pointer_t<decltype(none)>>(terms.runs[i], at, first, second, x);
+        load_two<std::remove_pointer_t<decltype(none)>, kBytesAhead>(terms.runs[i], at, first,
+                                                                     second, x);
         parts[i] += x[0] * y0 + x[1] * y1;
       }
     });
@@ -154,12 +160,11 @@ void products_with_one(const Terms<T>& terms, const T* other, Index count, T* fo
 // The sum of a run's numbers, and that of their squares.
 template <class T>
 std::pair<T, T> sum_up(Stream<T> run, Index count) {
-  run.bytes_ahead = kBytesAheadAlone;
   Vec<T> sums[2] = {}, squares[2] = {};
   with_stored<T>(nullptr, run.dtype, [&](auto* none) RECURRA_INLINE_LAMBDA {
     for_vector_pairs<T>(count, [&](Index at, Index first, Index second) RECURRA_INLINE_LAMBDA {
       Vec<T> x[2];
-      load_two<std::remove_pointer_t<decltype(none)>>(run, at, first, second, x);
+      load_two<std::remove_pointer_t<decltype(none)>, kBytesAheadAlone>(run, at, first, second, x);
       if (first < kLanes<T>) x[0] = lane_numbers<T>() < T(first) ? x[0] : Vec<T>{};
       RECURRA_UNROLL
       for (int i = 0; i < 2; ++i) {

@@ -58,7 +58,9 @@ Plan make_plan(const Layer& layer, Pass pass, Index threads) {
   plan.threads = smaller(threads, layer.directions * plan.groups * plan.slices);
 
   const Index group_rows = ceil_div(time.batch, plan.groups);
-  plan.chunk_tokens = smaller(larger(kChunkTokens[large], group_rows), group_rows * time.steps);
+  // A single sequence spends its time in the steps, and a longer chunk would only take memory.
+  plan.chunk_tokens =
+      smaller(larger(kChunkTokens[large && rows > 1], group_rows), group_rows * time.steps);
   return plan;
 }
 
