@@ -1,6 +1,7 @@
 """Triton's interpreter, with a check of every address and with a right bfloat16."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -50,7 +51,7 @@ def checked_interpreter():
 
     def watched_launch(self, *arguments, **named):
         patched.clear()
-        spans[:] = _spans((*arguments, *named.values()))
+        spans[:] = np.array([*_spans((*arguments, *named.values()))], np.uint64).T[..., None]
         assert 0 < self.grid[0] < 2**31 and all(0 < size <= 65535 for size in self.grid[1:])
         return launch(self, *arguments, **named)
 
@@ -63,7 +64,7 @@ def checked_interpreter():
     def check(pointers, mask):
         used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
         size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-        begins, ends = np.array(spans, np.uint64).T[..., None]
+        begins, ends = spans
         inside = ((begins <= used) & (used + size <= ends)).any(0)
         assert inside.all(), "an access outside the kernel's arguments"
 
@@ -93,5 +94,8 @@ def checked_interpreter():
     )
     launches = patch.object(GridExecutor, "__call__", watched_launch)
     language = patch.object(interpreter, "_patch_lang", patch_once)
-    with builder, launches, language, np.errstate(all="ignore"):
+    # It would also compute a test for overflow with each integer operation, and then ignore it.
+    options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    quick = patch.object(interpreter.interpreter_builder, "options", options)
+    with builder, launches, language, quick, np.errstate(all="ignore"):
         yield

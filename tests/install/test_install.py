@@ -21,8 +21,10 @@ expected = lstm(x)
 torch.testing.assert_close(recurra.convert(lstm)(x), expected)
 print(recurra.explain(lstm, x))
 """
-# Unoptimised builds are quicker, and these tests are about packaging.
-QUICK = {"CXXFLAGS": "-O0"}
+# For a quick build: it does not optimise, and names no architecture, so only the baseline is built.
+QUICK_COMPILER = """#!/bin/sh
+if [ "$1" = -dumpmachine ]; then echo generic; else exec c++ "$@" -O0; fi
+"""
 
 
 def run(*command, cwd, **variables):
@@ -66,7 +68,9 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
 
 def test_offline_without_build_isolation(checkout, tmp_path):
     flags = ["--no-build-isolation", "--no-index"]
-    assert "cpu kernel" in install_and_use(tmp_path, *flags, checkout, **QUICK).stdout
+    (compiler := tmp_path / "quick-c++").write_text(QUICK_COMPILER)
+    compiler.chmod(0o755)
+    assert "cpu kernel" in install_and_use(tmp_path, *flags, checkout, CXX=str(compiler)).stdout
 
 
 def test_a_git_url_without_a_compiler(checkout, tmp_path):
