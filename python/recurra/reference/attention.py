@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -75,7 +77,9 @@ def forward(options: Options, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         query, key, value = without_padding(allowed, query, key, value)
 
     if inputs.weight is None:
-        scores = query @ key.mT * options.scale
+        # In pieces, because BLAS may take a wide sum in one run, less accurately than a kernel.
+        pieces = zip(query.split(256, -1), key.split(256, -1), strict=True)
+        scores = functools.reduce(torch.add, [q @ k.mT for q, k in pieces]) * options.scale
     else:
         terms = torch.tanh(query.unsqueeze(-2) + key.unsqueeze(-3))
         scores = (terms * inputs.weight.to(wide)[..., None, None, :]).sum(-1)
