@@ -51,7 +51,8 @@ def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Co
         queries, keys = 16, 16 if backward or size == 8 else 32
         depth, values = 8, 64 if size == 2 else 32
     elif size == 2 or tf32:
-        queries, keys, depth, values = 32 if backward else 64, 64, 128 // size, 128 // size
+        queries = keys = 32 if backward else 64
+        depth = values = 128 // size
     else:
         queries, keys, depth, values = 16 if backward else 128 // size, 128 // size, 16, 128 // size
 
@@ -60,7 +61,7 @@ def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Co
 
     return Constants(
         *(width, value_width, queries, keys, chunk(width, depth)),
-        GRADIENT_DEPTH=chunk(width, 16 if additive and not single else depth),
+        GRADIENT_DEPTH=chunk(width, depth if single else 16 if additive else min(depth, 32)),
         VALUES=chunk(value_width, values),
         WIDE=tl.float64 if size == 8 else tl.float32,
         PRECISION="tf32" if tf32 else "ieee",
