@@ -25,6 +25,7 @@ SHARED_SOURCES = [
     "attention/plan.cpp",
     "core/scratch.cpp",
     "core/threads.cpp",
+    "recurrence/padding.cpp",
     "recurrence/plan.cpp",
     "recurrence/stack.cpp",
 ]

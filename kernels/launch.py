@@ -17,7 +17,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+from .plans import Card, typical_card
+
 _collected: ContextVar[list[Any] | None] = ContextVar("compiled kernels", default=None)
+# It has few multiprocessors, to keep tests small. A program that waited for another would hang it.
+INTERPRETER = Card(8, 227 << 10, concurrent=False)
 
 
 def on_device(tensor: torch.Tensor) -> AbstractContextManager[Any]:
@@ -25,14 +29,20 @@ def on_device(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
-def processors(tensor: torch.Tensor) -> int:
-    """The card's number of multiprocessors. Without a card it is small, to keep tests small."""
-    return _processors(tensor.device.index) if tensor.is_cuda else 8
+def card_of(device: torch.device) -> Card:
+    if isinstance(driver._active, _AbsentCard):
+        return typical_card(driver._active.capability)
+    return _real_card(device.index) if device.type == "cuda" else INTERPRETER
 
 
 @cache
-def _processors(index: int) -> int:
-    return int(torch.cuda.get_device_properties(index).multi_processor_count)
+def _real_card(index: int) -> Card:
+    properties: Any = torch.cuda.get_device_properties(index)
+    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def processors(tensor: torch.Tensor) -> int:
+    return card_of(tensor.device).processors
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

@@ -1,27 +1,43 @@
-"""The stepwise strategy: one launch a time step, for both directions.
+"""The stepwise strategy: one launch a time step, for both directions. step.py has the equations.
 
-    forward:   (h, c) = cell(x_gates + b_ih, W_hh h + b_hh, h, c);   h = W_hr h
-    backward:  dh += dR' W_hh + d_output;   dh = dh W_hr;   (dX, dR, dh, dc) = cell'(dh, dc)
+A program owns a tile of ROWS sequences by UNITS units of one direction, with all their gates. A step
+has up to three stages, and a launch runs those that a tile can do without waiting for others:
 
-dR' belongs to the step that the backward pass took before. A program owns a tile of ROWS sequences
-by UNITS units of one direction, with all their gates. A projection needs every unit of a sequence,
-so it splits a step into two launches of the same kernel: the half with the cell, and the half that
-works on the projected state.
+    forward:   PRODUCT  W_hh h                   CELL     STATE    W_hr, and the new h
+    backward:  STATE    dh += dR' W_hh + d_output   PRODUCT  dh W_hr   CELL
 
-All tensors are contiguous, with the direction outermost except in `output`:
+dR' belongs to the step that the backward pass took before. A projection ends a launch, because it
+needs every unit of a sequence. So does a norm, whose CELL has a whole sequence for its tile.
 
-    x_gates, d_x_gates, d_h_gates  (D, N, GATES * H)    h, dh  (D, B, P)
-    reserve                        (D, N, SAVED * H + P)  c, dc  (D, B, H)
-    output, d_output               (N, D * P)
-
-State and the reserve have the compute dtype. A direction's step covers the sequences below `rows`,
-whose tokens begin at `first`. No argument that varies with T or the lengths is specialised on.
+At a step, each direction covers the sequences below `rows`, whose tokens begin at `first`.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from .operands import rounded
+from . import norms, step
+from .cells import clipped
+from .operands import rounded, widen
+
+
+class Stage(NamedTuple):
+    PRODUCT: bool
+    CELL: bool
+    STATE: bool
+    ROWS: int
+    UNITS: int
+    BLOCK: int
+
+
+class Buffers(NamedTuple):
+    """The state between launches. The backward pass keeps the gradients in the same places."""
+
+    h: Any  # forward, (2, D, B, P): a step reads the half that its parity names, and writes the other
+    c: Any
+    gates: Any  # forward, (D, B, GATES * H): the product, for a CELL that is launched apart
+    unprojected: Any  # (D, B, H): the cell's own h
 
 
 @triton.jit
@@ -40,6 +56,7 @@ def _tile(WIDTH: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr) -> tl.tu
 @triton.jit
 def _products(
     left: tl.tensor,
+    factors: tl.tensor,
     live: tl.tensor,
     right: tl.tensor,
     inside: tl.tensor,
@@ -50,9 +67,10 @@ def _products(
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """COUNT tiles of sum_k left[k] * right[k * DEPTH_STRIDE + i * COUNT_STRIDE].
+    """COUNT tiles of sum_k left[k] * factors[k] * right[k * DEPTH_STRIDE + i * COUNT_STRIDE].
 
-    `left` is a column of pointers and `right` a row; `live` and `inside` are their masks.
+    `left` and the optional `factors` are columns of pointers, and `right` is a row; `live` and
+    `inside` are their masks.
     """
     stored: tl.constexpr = right.dtype.element_ty
     wide: tl.constexpr = tl.float64 if stored == tl.float64 else tl.float32
@@ -61,8 +79,10 @@ def _products(
         sums += (tl.zeros((left.shape[0], right.shape[1]), wide),)
     for start in range(0, DEPTH, BLOCK):
         k = start + tl.arange(0, BLOCK)
-        a = tl.load(left + k[None, :], live & (k[None, :] < DEPTH), other=0.0).to(stored)
-        a = rounded(a, PRECISION)
+        a = tl.load(left + k[None, :], live & (k[None, :] < DEPTH), other=0.0)
+        if factors is not None:
+            a *= tl.load(factors + k[None, :], live & (k[None, :] < DEPTH), other=0.0)
+        a = rounded(a.to(stored), PRECISION)
         weights = right + k[:, None].to(tl.int64) * DEPTH_STRIDE
         updated = ()  # type: tl.tuple
         for i in tl.static_range(COUNT):
@@ -73,113 +93,139 @@ def _products(
     return sums
 
 
-@triton.jit(do_not_specialize=["parity", "first_0", "rows_0", "first_1", "rows_1", "N", "B"])
+@triton.jit
+def _moment(
+    layer: tl.tuple, sizes: tl.tuple, place: tl.tuple, index: tl.tensor, bounds: tl.tuple
+) -> tl.tuple:
+    """At the step that is a direction's `index`-th. `bounds` is (first, rows) of each direction."""
+    forward = place[0] == 0
+    t = tl.where(forward, index, sizes[0] - 1 - index)
+    live = place[1] < tl.where(forward, bounds[1], bounds[3])
+    if layer.lengths is not None:
+        live &= t < tl.load(layer.lengths + place[1], live, other=0)
+    return step.moment_of(layer, sizes, place, t, tl.where(forward, bounds[0], bounds[2]), live)
+
+
+@triton.jit
+def _norm_at(
+    layer: tl.tuple, sizes: tl.tuple, place: tl.tuple, moment: tl.tuple, C: tl.constexpr
+) -> tl.tensor:
+    before: tl.constexpr = C.SAVED * C.H + (2 * C.P if C.PROJ_CLIP else C.P)
+    return layer.reserve + step.slot_of(sizes, place, moment) * C.RESERVED + before
+
+
+_VARYING = ["T", "B", "N", "index", "first_0", "rows_0", "first_1", "rows_1"]
+
+
+@triton.jit(do_not_specialize=_VARYING)
 def forward_step(
+    layer: tl.tuple,
+    buffers: tl.tuple,
     x_gates: tl.tensor,
-    w_hh: tl.tensor,
-    bias_ih: tl.tensor,
-    bias_hh: tl.tensor,
-    w_hr: tl.tensor,
-    h: tl.tensor,  # (2, D, B, P): a step reads the half that `parity` names and writes the other
-    c: tl.tensor,
-    unprojected: tl.tensor,  # (D, B, H)
     output: tl.tensor,
     h_n: tl.tensor,
-    reserve: tl.tensor,
-    N: tl.tensor,
+    cell_clip: tl.float64,
+    proj_clip: tl.float64,
+    eps: tl.float64,
+    zoneout: tl.float64,
+    T: tl.tensor,
     B: tl.tensor,
-    parity: tl.tensor,
+    N: tl.tensor,
+    index: tl.tensor,
     first_0: tl.tensor,
     rows_0: tl.tensor,
     first_1: tl.tensor,
     rows_1: tl.tensor,
     CELL: tl.constexpr,
-    GATES: tl.constexpr,
-    SAVED: tl.constexpr,
-    D: tl.constexpr,
-    H: tl.constexpr,
-    P: tl.constexpr,
-    CELL_HALF: tl.constexpr,
-    STATE_HALF: tl.constexpr,
-    ROWS: tl.constexpr,
-    UNITS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PRECISION: tl.constexpr,
+    C: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    WIDTH: tl.constexpr = H if CELL_HALF else P
-    direction, rows, units = _tile(WIDTH, ROWS, UNITS)
-    live = rows < tl.where(direction == 0, rows_0, rows_1)
-    inside = units < WIDTH
-    mask = live & inside
-    token = tl.where(direction == 0, first_0, first_1) + rows
-    sequence = direction * B + rows
-    old_rows = h + (parity.to(tl.int64) * D * B + sequence) * P
-    new_rows = h + ((1 - parity).to(tl.int64) * D * B + sequence) * P
-    if reserve is not None:
-        saved_at = reserve + (direction * N + token) * (SAVED * H + P) + units
-    if STATE_HALF:
-        old_h = tl.load(old_rows + units, mask, other=0.0)
+    WIDTH: tl.constexpr = C.H if S.PRODUCT or S.CELL else C.P
+    sizes, place = (T, B, N), _tile(WIDTH, S.ROWS, S.UNITS)
+    direction, rows, units = place
+    moment = _moment(layer, sizes, place, index, (first_0, rows_0, first_1, rows_1))
+    live, inside = moment[1], units < WIDTH
+    mask, sequence = live & inside, direction * B + rows
+    parity, share = index.to(tl.int64) % 2, tl.full((), zoneout, C.WIDE)
+    old_rows = buffers.h + (parity * C.D * B + sequence) * C.P
+    if S.STATE:
+        old_h = step.after_reset(tl.load(old_rows + units, mask, other=0.0), layer, moment)
 
-    if CELL_HALF:
-        gate_row = direction * (GATES * H) + units
-        products = _products(
-            old_rows, live, w_hh + gate_row * P, inside, P, 1, GATES, H * P, BLOCK, PRECISION
-        )
-        x_at = x_gates + (direction * N + token) * (GATES * H) + units
-        x = ()  # type: tl.tuple
-        r = ()  # type: tl.tuple
-        for gate in tl.static_range(GATES):
-            r_gate = products[gate]
-            x_gate = tl.load(x_at + gate * H, mask, other=0.0).to(r_gate.dtype)
-            if bias_ih is not None:
-                x_gate += tl.load(bias_ih + gate_row + gate * H, inside, other=0.0).to(r_gate.dtype)
-                r_gate += tl.load(bias_hh + gate_row + gate * H, inside, other=0.0).to(r_gate.dtype)
-            x += (x_gate,)
-            r += (r_gate,)
-        old_c = tl.zeros_like(products[0])
-        if c is not None:
-            old_c = tl.load(c + sequence * H + units, mask, other=0.0)
-        new_h, new_c, saved = CELL(x, r, old_h if STATE_HALF else old_c, old_c)
-        if c is not None:
+    if S.PRODUCT:
+        weights = layer.hh + (direction * (C.GATES * C.H) + units) * C.P
+        factors = None if layer.dropout_mask is None else layer.dropout_mask + sequence * C.P
+        r = _products(
+            old_rows, factors, live & ~moment[2], weights, inside,
+            C.P, 1, C.GATES, C.H * C.P, S.BLOCK, C.PRECISION,
+        )  # fmt: skip
+        if not S.CELL:
+            step.store_blocks(step.state_at(buffers.gates, sizes, place, 4 * C.H), r, mask, C.H)
+    elif S.CELL:
+        r = step.load_blocks(step.state_at(buffers.gates, sizes, place, 4 * C.H), mask, 4, C.H)
+
+    if S.CELL:
+        x = step.load_blocks(step.gates_at(x_gates, sizes, place, moment, C), mask, C.GATES, C.H)
+        x = step.biased(x, step.per_gate(layer.bias_ih, place, C))
+        r = step.biased(r, step.per_gate(layer.bias_hh, place, C))
+        old_c, clip = tl.zeros_like(r[0]), tl.full((), cell_clip, C.WIDE)
+        if C.HAS_C:
+            c_at = step.state_at(buffers.c, sizes, place, C.H)
+            old_c = step.after_reset(tl.load(c_at, mask, other=0.0), layer, moment)
+        if C.NORM:
+            rest = None if layer.reserve is None else _norm_at(layer, sizes, place, moment, C)
+            tiny = tl.full((), eps, C.WIDE)
+            new_h, new_c, saved = norms.forward(
+                layer, place, live, x, r, old_c, rest, clip, tiny, C
+            )
+        else:
+            new_h, new_c, saved = CELL(x, r, old_h if S.STATE else old_c, old_c, clip, C)
+        if C.HAS_C:
+            new_c = step.zoned(
+                old_c, new_c, step.kept_share(layer, place, moment, share, True, C), C
+            )
             tl.debug_barrier()  # a small tile may have one element read by several warps
-            tl.store(c + sequence * H + units, new_c, mask)
-        if reserve is not None:
-            for i in tl.static_range(SAVED):
-                tl.store(saved_at + i * H, saved[i], mask)
-    else:
-        left, right = unprojected + sequence * H, w_hr + (direction * P + units) * H
-        new_h = _products(left, live, right, inside, H, 1, 1, 0, BLOCK, PRECISION)[0]
+            tl.store(c_at, new_c, mask)
+        if layer.reserve is not None:
+            step.store_blocks(step.reserve_at(layer, sizes, place, moment, C), saved, mask, C.H)
+        if not S.STATE:
+            tl.store(step.state_at(buffers.unprojected, sizes, place, C.H), new_h, mask)
+    elif S.STATE:
+        left, right = (
+            buffers.unprojected + sequence * C.H,
+            layer.hr + (direction * C.P + units) * C.H,
+        )
+        new_h = _products(left, None, live, right, inside, C.H, 1, 1, 0, S.BLOCK, C.PRECISION)[0]
 
-    if STATE_HALF:
-        tl.store(new_rows + units, new_h, mask)
-        tl.store(h_n + sequence * P + units, new_h, mask)
+    if S.STATE:
+        if layer.reserve is not None:
+            states = (old_h, new_h) if C.PROJ_CLIP else (old_h,)
+            at = step.reserve_at(layer, sizes, place, moment, C) + C.SAVED * C.H
+            step.store_blocks(at, states, mask, C.P)
+        if C.PROJ_CLIP:
+            new_h = clipped(new_h, tl.full((), proj_clip, C.WIDE))
+        new_h = step.zoned(old_h, new_h, step.kept_share(layer, place, moment, share, False, C), C)
+        tl.store(buffers.h + ((1 - parity) * C.D * B + sequence) * C.P + units, new_h, mask)
+        tl.store(step.state_at(h_n, sizes, place, C.P), new_h, mask)
         if output is not None:
-            tl.store(output + (token * D + direction) * P + units, new_h, mask)
-        if reserve is not None:
-            tl.store(saved_at + SAVED * H, old_h, mask)
-    else:
-        tl.store(unprojected + sequence * H + units, new_h, mask)
+            tl.store(step.output_at(output, place, moment, C), new_h, mask)
 
 
-@triton.jit(
-    do_not_specialize=[
-        *("first_0", "rows_0", "first_1", "rows_1", "N", "B"),
-        *("last_first_0", "last_rows_0", "last_first_1", "last_rows_1"),
-    ]
-)
+@triton.jit(do_not_specialize=[*_VARYING, *(f"last_{name}" for name in _VARYING[4:])])
 def backward_step(
-    reserve: tl.tensor,
-    w_hh: tl.tensor,
-    w_hr: tl.tensor,
-    d_output: tl.tensor,
-    dh: tl.tensor,  # all of it but the part that the last step passes through W_hh
-    dc: tl.tensor,
-    d_x_gates: tl.tensor,
-    d_h_gates: tl.tensor,  # the same tensor as d_x_gates if SUMS_GATES
+    layer: tl.tuple,
+    buffers: tl.tuple,  # h lacks the part of its gradient that the last step passes through W_hh
+    grads: tl.tuple,
     d_projected: tl.tensor,  # (D, N, P)
     unprojected: tl.tensor,  # (D, N, H)
-    N: tl.tensor,
+    d_norms: tl.tensor,  # (D, B, the norms' weights): sums over time
+    cell_clip: tl.float64,
+    proj_clip: tl.float64,
+    eps: tl.float64,
+    zoneout: tl.float64,
+    T: tl.tensor,
     B: tl.tensor,
+    N: tl.tensor,
+    index: tl.tensor,
     first_0: tl.tensor,
     rows_0: tl.tensor,
     first_1: tl.tensor,
@@ -189,69 +235,80 @@ def backward_step(
     last_first_1: tl.tensor,
     last_rows_1: tl.tensor,
     CELL: tl.constexpr,
-    GATES: tl.constexpr,
-    SAVED: tl.constexpr,
-    SUMS_GATES: tl.constexpr,
-    D: tl.constexpr,
-    H: tl.constexpr,
-    P: tl.constexpr,
-    CELL_HALF: tl.constexpr,
-    STATE_HALF: tl.constexpr,
-    ROWS: tl.constexpr,
-    UNITS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PRECISION: tl.constexpr,
+    C: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    """A sequence that ran only in the last step is left with its whole gradient in `dh`."""
-    WIDTH: tl.constexpr = P if STATE_HALF else H
-    direction, rows, units = _tile(WIDTH, ROWS, UNITS)
-    live = rows < tl.where(direction == 0, rows_0, rows_1)
-    inside = units < WIDTH
-    mask = live & inside
-    token = tl.where(direction == 0, first_0, first_1) + rows
-    slot = direction * N + token
-    sequence = direction * B + rows
+    """A sequence that ran only in the last step is left with its whole gradient in `buffers.h`."""
+    WIDTH: tl.constexpr = C.P if S.STATE else C.H
+    sizes, place = (T, B, N), _tile(WIDTH, S.ROWS, S.UNITS)
+    direction, _, units = place
+    moment = _moment(layer, sizes, place, index, (first_0, rows_0, first_1, rows_1))
+    live, inside = moment[1], units < WIDTH
+    mask, slot = live & inside, step.slot_of(sizes, place, moment)
+    saved_at, share = step.reserve_at(layer, sizes, place, moment, C), tl.full((), zoneout, C.WIDE)
 
-    if STATE_HALF:
-        was_live = rows < tl.where(direction == 0, last_rows_0, last_rows_1)
-        last_slot = direction * N + tl.where(direction == 0, last_first_0, last_first_1) + rows
-        left = d_h_gates + last_slot * (GATES * H)
-        right = w_hh + direction * (GATES * H * P) + units
-        through = _products(left, was_live, right, inside, GATES * H, P, 1, 0, BLOCK, PRECISION)[0]
-        touched = (live | was_live) & inside
-        whole = tl.load(dh + sequence * P + units, touched, other=0.0)
-        whole += tl.where(was_live, through, 0)
-        if d_output is not None:
-            at = d_output + (token * D + direction) * P + units
-            whole += tl.load(at, mask, other=0.0).to(whole.dtype)
+    if S.STATE:
+        bounds = (last_first_0, last_rows_0, last_first_1, last_rows_1)
+        last = _moment(layer, sizes, place, index + 1, bounds)
+        passes, touched = last[1] & ~last[2], (live | last[1]) & inside
+        left = grads.h_gates + step.slot_of(sizes, place, last) * (C.GATES * C.H)
+        right = layer.hh + direction * (C.GATES * C.H * C.P) + units
+        through = _products(
+            left, None, passes, right, inside, C.GATES * C.H, C.P, 1, 0, S.BLOCK, C.PRECISION
+        )[0]
+        old_h = tl.load(saved_at + C.SAVED * C.H, mask, other=0.0)
+        entered = old_h
+        if layer.dropout_mask is not None:
+            factor = tl.load(
+                step.state_at(layer.dropout_mask, sizes, place, C.P), touched, other=0.0
+            )
+            through, entered = through * factor, entered * factor
+        if grads.entered is not None:
+            tl.store(grads.entered + slot * C.P + units, entered, mask)
+        h_at = step.state_at(buffers.h, sizes, place, C.P)
+        whole = tl.load(h_at, touched, other=0.0) + tl.where(passes, through, 0)
+        if grads.output is not None:
+            whole += widen(tl.load(step.output_at(grads.output, place, moment, C), mask, other=0.0))
+        to_old_h, dh = step.zoned_backward(
+            whole, step.kept_share(layer, place, moment, share, False, C), C
+        )
+        if C.PROJ_CLIP:
+            unclipped = tl.load(saved_at + C.SAVED * C.H + C.P, mask, other=0.0)
+            dh = tl.where(tl.abs(unclipped) > tl.full((), proj_clip, C.WIDE), 0, dh)
+    elif S.PRODUCT:
+        left, right = d_projected + slot * C.P, layer.hr + direction * (C.P * C.H) + units
+        dh = _products(left, None, live, right, inside, C.P, C.H, 1, 0, S.BLOCK, C.PRECISION)[0]
     else:
-        left, right = d_projected + slot * P, w_hr + direction * (P * H) + units
-        whole = _products(left, live, right, inside, P, H, 1, 0, BLOCK, PRECISION)[0]
+        dh = tl.load(step.state_at(buffers.unprojected, sizes, place, C.H), mask, other=0.0)
 
-    direct = tl.zeros_like(whole)
-    if CELL_HALF:
-        saved_at = reserve + slot * (SAVED * H + P) + units
-        saved = ()  # type: tl.tuple
-        for i in tl.static_range(SAVED):
-            saved += (tl.load(saved_at + i * H, mask, other=0.0),)
-        old_h, new_dc = direct, direct
-        if STATE_HALF:
-            old_h = tl.load(saved_at + SAVED * H, mask, other=0.0)
-        if dc is not None:
-            new_dc = tl.load(dc + sequence * H + units, mask, other=0.0)
-        dx, dr, direct, old_dc, new_h = CELL(saved, old_h, whole, new_dc)
-        for gate in tl.static_range(GATES):
-            offsets = (slot * GATES + gate) * H + units
-            tl.store(d_x_gates + offsets, dx[gate], mask)
-            if not SUMS_GATES:
-                tl.store(d_h_gates + offsets, dr[gate], mask)
-        if not STATE_HALF:
-            tl.store(unprojected + slot * H + units, new_h, mask)
+    if S.CELL:
+        saved = step.load_blocks(saved_at, mask, C.SAVED, C.H)
+        dc, clip = tl.zeros_like(dh), tl.full((), cell_clip, C.WIDE)
+        if C.HAS_C:
+            c_at = step.state_at(buffers.c, sizes, place, C.H)
+            kept = step.kept_share(layer, place, moment, share, True, C)
+            to_old_c, dc = step.zoned_backward(tl.load(c_at, mask, other=0.0), kept, C)
+        if C.NORM:
+            rest = _norm_at(layer, sizes, place, moment, C)
+            sums = step.state_at(d_norms, sizes, place, (10 if C.NORM == norms.JOINT else 8) * C.H)
+            result = norms.backward(layer, place, live, saved, dh, dc, rest, sums, clip, C)
+        else:
+            result = CELL(saved, old_h if S.STATE else dc, dh, dc, clip, C)
+        dx, dr, direct, dc, new_h = result
+        step.store_blocks(step.gates_at(grads.x_gates, sizes, place, moment, C), dx, mask, C.H)
+        if not C.SUMS_GATES:
+            step.store_blocks(step.gates_at(grads.h_gates, sizes, place, moment, C), dr, mask, C.H)
+        if C.PROJECTED:
+            tl.store(unprojected + slot * C.H + units, new_h, mask)
+        if S.STATE:
+            to_old_h += direct
+    elif S.STATE and C.PROJECTED:
+        tl.store(d_projected + slot * C.P + units, dh, mask)
     else:
-        tl.store(d_projected + slot * P + units, whole, mask)
+        tl.store(step.state_at(buffers.unprojected, sizes, place, C.H), dh, mask)
 
     tl.debug_barrier()  # a small tile may have one element read by several warps
-    if CELL_HALF and dc is not None:
-        tl.store(dc + sequence * H + units, old_dc, mask)
-    if STATE_HALF:
-        tl.store(dh + sequence * P + units, tl.where(live, direct, whole), touched)
+    if S.CELL and C.HAS_C:
+        tl.store(c_at, step.after_reset(dc + to_old_c, layer, moment), mask)
+    if S.STATE:
+        tl.store(h_at, tl.where(live, step.after_reset(to_old_h, layer, moment), whole), touched)

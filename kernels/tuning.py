@@ -1,13 +1,18 @@
-"""Tile sizes and precision for the stepwise kernels."""
+"""What the recurrent kernels are compiled for: precision, constants and the stepwise tiles."""
 
 from __future__ import annotations
 
 import os
+from functools import lru_cache
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from recurra._spec.recurrence import Spec
+
+from . import plans, step, stepwise
+from .launch import card_of
 
 # Left to itself, the assembler may stop at 128 registers and spill.
 ASSEMBLY = {"enable_fp_fusion": True, "maxnreg": 255}
@@ -24,21 +29,60 @@ def allows_tf32(spec: Spec) -> bool:
     return is_tf32(backends.cudnn.rnn if cudnn else backends.cuda.matmul)
 
 
-def step_constants(spec: Spec, batch: int, dtype: torch.dtype) -> dict[str, Any]:
-    """A step is short of parallel work, so tiles are as small as a tensor-core product allows.
+def uses_tf32(spec: Spec, dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and allows_tf32(spec)
 
-    They grow only with the batch, where reading the weights again for each tile would dominate.
-    Depth is bounded by shared memory: two stages of four gates' weights and h fill 48 KiB.
+
+def wrapped(constants: Any) -> Any:
+    """A named tuple as a kernel takes it."""
+    return type(constants)(*map(tl.constexpr, constants))
+
+
+@lru_cache(maxsize=1024)
+def layer_constants(spec: Spec, dtype: torch.dtype, tf32: bool) -> Any:
+    cell, options = spec.cell, spec.options
+    return wrapped(
+        step.Constants(
+            *(cell.gates, cell.saved, cell.sums_gates, cell.has_c),
+            *(spec.directions, spec.hidden_size, spec.state_size, spec.reserve_size),
+            PROJECTED=spec.proj_size > 0,
+            CELL_CLIP=options.cell_clip is not None,
+            PROJ_CLIP=options.proj_clip is not None,
+            NORM=options.norm,
+            OUTPUT_TANH=options.output_tanh,
+            ZONEOUT=options.zoneout > 0,
+            WIDE=tl.float64 if dtype == torch.float64 else tl.float32,
+            PRECISION="tf32" if tf32 else "ieee",
+        )
+    )
+
+
+def persistent_plans(
+    spec: Spec, batch: int, dtype: torch.dtype, device: torch.device
+) -> dict[str, plans.Plan]:
+    """A projection or a norm would need a second exchange in each step."""
+    if spec.single_step or spec.proj_size or spec.options.norm:
+        return {}
+    cores = dtype.itemsize == 2 or uses_tf32(spec, dtype)
+    sizes = (spec.cell.gates, spec.hidden_size, plans.bucket(batch), spec.directions)
+    return plans.plans(plans.Work(*sizes, dtype.itemsize, cores), card_of(device))
+
+
+def stage(
+    spec: Spec, batch: int, dtype: torch.dtype, product: bool, cell: bool, state: bool
+) -> tuple[stepwise.Stage, dict[str, Any]]:
+    """A stepwise launch's tile and settings.
+
+    A step is short of parallel work, so tiles are as small as a tensor-core product allows. They
+    grow only with the batch, where reading the weights again for each tile would dominate. Depth is
+    bounded by shared memory: two stages of four gates' weights and h fill 48 KiB.
     """
-    tf32 = dtype == torch.float32 and allows_tf32(spec)
-    large = batch > 64 and (tf32 or dtype.itemsize == 2)
-    return {
-        "ROWS": 32 if large else 16,
-        "UNITS": 32 if large else 16,
-        "BLOCK": 128 // dtype.itemsize,
-        "PRECISION": "tf32" if tf32 else "ieee",
-        **ASSEMBLY,
-        "maxnreg": 255 if dtype == torch.float64 else None,  # as needed to avoid spills
-        "num_warps": 4,
-        "num_stages": 3,
-    }
+    large = batch > 64 and (dtype.itemsize == 2 or uses_tf32(spec, dtype))
+    rows = units = 32 if large else 16
+    warps = 4
+    if cell and spec.options.norm:  # a thread has four units, if there are threads enough
+        rows, units = 1, plans.bucket(spec.hidden_size)
+        warps = min(max(units // 128, 1), 16)
+    registers = min(2048 // warps, 255)
+    settings = ASSEMBLY | {"maxnreg": registers, "num_warps": warps, "num_stages": 3}
+    return stepwise.Stage(product, cell, state, rows, units, 128 // dtype.itemsize), settings

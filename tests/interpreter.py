@@ -1,5 +1,9 @@
-"""Triton's interpreter, with a check of every address and with a right bfloat16."""
+"""Triton's interpreter, with a check of every address, a right bfloat16, and cooperative launches
+whose programs run at once."""
 
+import functools
+import inspect
+import itertools
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
@@ -7,7 +11,9 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import triton.language as tl
+from recurra.kernels import launch as launching
 from recurra.kernels.operands import Strided
+from schedules import Schedule
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
@@ -40,7 +46,11 @@ def _spans(argument):
 
 
 @contextmanager
-def checked_interpreter():
+def checked_interpreter(seed=0):
+    schedule = Schedule(
+        seed, lambda program: interpreter.interpreter_builder.set_grid_idx(*program, 0)
+    )
+    atomic = InterpreterBuilder.create_atomic_rmw
     spans, patched, patch_language = [], set(), interpreter._patch_lang
     launch, dot, cast = (
         GridExecutor.__call__,
@@ -53,13 +63,33 @@ def checked_interpreter():
         patched.clear()
         spans[:] = np.array([*_spans((*arguments, *named.values()))], np.uint64).T[..., None]
         assert 0 < self.grid[0] < 2**31 and all(0 < size <= 65535 for size in self.grid[1:])
+        if named.get("launch_cooperative_grid"):
+            assert np.prod(self.grid) <= launching.INTERPRETER.processors
+            self.fn = all_at_once(self.fn, self.grid)
         return launch(self, *arguments, **named)
+
+    def all_at_once(kernel, grid):
+        """The interpreter calls this for each program in turn, and the first call runs them all."""
+        waiting = list(itertools.product(*map(range, grid)))
+
+        def program(**arguments):
+            with np.errstate(all="ignore"):
+                kernel(**arguments)
+
+        @functools.wraps(kernel)
+        def run(**arguments):
+            if waiting:
+                schedule.run(waiting, functools.partial(program, **arguments))
+            waiting.clear()
+
+        run.__signature__ = inspect.signature(kernel)
+        return run
 
     # The interpreter would redo this at every call of a device function, for most of its time.
     def patch_once(function):
         if (own := function.__module__.startswith("triton")) not in patched:
             patched.add(own)
-            return patch_language(function)
+            return patch_language(inspect.unwrap(function))
 
     def check(pointers, mask):
         used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
@@ -70,11 +100,18 @@ def checked_interpreter():
 
     def watched_load(self, pointers, mask, *rest):
         check(pointers, mask)
+        schedule.access()
         return load(self, pointers, mask, *rest)
 
     def watched_store(self, pointers, value, mask, *rest):
         check(pointers, mask)
+        schedule.access(changes=True)
         return store(self, pointers, value, mask, *rest)
+
+    def watched_atomic(self, operation, pointers, value, mask, *rest):
+        check(pointers, mask)
+        schedule.access(waits=not value.data.any(), changes=value.data.any())
+        return atomic(self, operation, pointers, value, mask, *rest)
 
     # The interpreter multiplies bfloat16's bits as integers, and truncates where a GPU rounds.
     def widened_dot(self, a, b, *rest):
@@ -89,6 +126,7 @@ def checked_interpreter():
         InterpreterBuilder,
         create_masked_load=watched_load,
         create_masked_store=watched_store,
+        create_atomic_rmw=watched_atomic,
         create_dot=widened_dot,
         cast_impl=rounded_cast,
     )
@@ -97,5 +135,6 @@ def checked_interpreter():
     # It would also compute a test for overflow with each integer operation, and then ignore it.
     options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     quick = patch.object(interpreter.interpreter_builder, "options", options)
-    with builder, launches, language, quick, np.errstate(all="ignore"):
+    card = patch.object(launching, "INTERPRETER", launching.INTERPRETER._replace(concurrent=True))
+    with builder, launches, language, quick, card, np.errstate(all="ignore"):
         yield

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "core/scratch.h"
-#include "kernels.h"
 #include "python/tensor.h"
+#include "recurrence/padding.h"
 #include "recurrence/stack.h"
 
 namespace py = pybind11;
@@ -32,9 +32,15 @@ struct Axes {
 // other tensor to them.
 class Call {
  public:
-  Call(const Description& description, py::handle input_object, py::handle batch_sizes) {
+  Call(const Description& description, py::handle input_object, py::handle extras) {
     const auto [cell, input_size, hidden_size, proj_size, stacked, bias, bidirectional, batch_first,
-                single_step] = description;
+                single_step, options] = description;
+    require(extras.is_none() ||
+            (PyTuple_Check(extras.ptr()) && PyTuple_GET_SIZE(extras.ptr()) == 5));
+    const auto extra = [&](int index) {
+      return extras.is_none() ? extras : py::handle(PyTuple_GET_ITEM(extras.ptr(), index));
+    };
+    const py::handle batch_sizes = extra(0);
     // The bounds keep products of widths far from overflow.
     constexpr Index kMost = Index{1} << 28;
     require(cell >= 0 && cell <= static_cast<int>(CellKind::kRnnRelu));
@@ -49,6 +55,7 @@ class Call {
     layer.directions = bidirectional ? 2 : 1;
     layers = stacked;
     bias_ = bias;
+    read_options(options);
 
     Tensor x = read_floats(input_object);
     layer.dtype = x.dtype;
@@ -69,18 +76,24 @@ class Call {
       layer.time.steps = axes_.outer ? x.shape[0] : 1;
       layer.time.batch = axes_.batch ? x.shape[rank - 2] : 1;
     }
+    steps_ = layer.time.steps;
+    batch_ = layer.time.batch;
+    packed_ = !batch_sizes.is_none();
     input = sequence_view(x);
+    if (!extra(1).is_none()) read_lengths(extra(1));
+    if (!extra(2).is_none()) read_reset(extra(2));
+    if (!extra(3).is_none()) read_dropout(extra(3));
+    if (!extra(4).is_none()) read_zoneout(extra(4));
   }
 
   Call(const Call&) = delete;
 
   Shape sequence_shape(Index width) const {
-    const Timeline& time = layer.time;
-    return time.offsets ? Shape{time.tokens(), width} : axes_.shape(time.steps, time.batch, width);
+    return packed_ ? Shape{layer.time.tokens(), width} : axes_.shape(steps_, batch_, width);
   }
   Shape output_shape() const { return sequence_shape(layer.directions * layer.state_size()); }
   Shape state_shape(Index width) const {
-    return axes_.shape(layers * layer.directions, layer.time.batch, width);
+    return axes_.shape(layers * layer.directions, batch_, width);
   }
 
   View output(py::handle object, bool written) const {
@@ -103,7 +116,7 @@ class Call {
 
   void* reserve(py::handle object, bool written) const {
     require(object.is_none() || layers == 1);
-    return sums(object, {layer.directions, layer.time.tokens(), layer.reserve_size()}, written);
+    return sums(object, {layer.directions, layer.time.places(), layer.reserve_size()}, written);
   }
 
   std::vector<Weights> weights(const py::list& list) const {
@@ -119,7 +132,7 @@ class Call {
   std::vector<Weights> read_weights(const py::list& list, Index at, F&& read) const {
     const Index count = layers * layer.directions;
     const Index each = 2 + 2 * bias_ + (layer.proj_size > 0);
-    require(static_cast<Index>(list.size()) == at + count * each);
+    require(static_cast<Index>(list.size()) == at + count * (each + layer.norm_count()));
     const auto next = [&](const Shape& shape) { return read(py::object(list[at++]), shape); };
     const Index gates = layer.gate_size(), state = layer.state_size();
     std::vector<Weights> all(count);
@@ -129,6 +142,9 @@ class Call {
       if (bias_) all[i].bias_ih = next({gates});
       if (bias_) all[i].bias_hh = next({gates});
       if (layer.proj_size) all[i].hr = next({state, layer.hidden_size});
+    }
+    for (Weights& weights : all) {
+      for (int i = 0; i < layer.norm_count(); ++i) weights.norms[i] = next({layer.norm_size(i)});
     }
     return all;
   }
@@ -152,7 +168,7 @@ class Call {
   }
 
   View sequence_view(const Tensor& tensor) const {
-    if (!layer.time.offsets) return axes_.view(tensor);
+    if (!packed_) return axes_.view(tensor);
     return {tensor.data, tensor.dtype, {tensor.strides[0], tensor.strides[0], tensor.strides[1]}};
   }
 
@@ -172,17 +188,69 @@ class Call {
     layer.time = {steps, offsets_[1], offsets_.data()};
   }
 
+  void read_options(const CellOptions& given) {
+    const auto [cell_clip, proj_clip, norm, eps, output_tanh, zoneout] = given;
+    require(norm >= 0 && norm <= static_cast<int>(CellNorm::kJoint));
+    require(layer.cell == CellKind::kLstm || (!cell_clip && !norm && output_tanh));
+    require(!proj_clip || layer.proj_size);
+    layer.options = {cell_clip.value_or(Options::kNoClip),
+                     proj_clip.value_or(Options::kNoClip),
+                     proj_clip.has_value(),
+                     static_cast<CellNorm>(norm),
+                     eps,
+                     output_tanh,
+                     zoneout};
+  }
+
+  void read_lengths(py::handle object) {
+    const Tensor tensor = read_indices(object);
+    require(!packed_ && axes_.outer && axes_.batch && tensor.shape == Shape{batch_});
+    const auto* lengths = reinterpret_cast<const Index*>(tensor.data);
+    for (Index i = 0; i < batch_; ++i) require(lengths[i] >= 0 && lengths[i] <= steps_);
+    layer.time = ranking_.rank(lengths, steps_, batch_);
+  }
+
+  void read_reset(py::handle object) {
+    const Tensor tensor = read_flags(object);
+    const Index* s = tensor.strides;
+    if (transposed) {
+      require(tensor.shape == Shape{batch_, steps_});
+      layer.masks.reset = {tensor.data, tensor.dtype, {s[1], s[0], 0}};
+      return;
+    }
+    Shape expected = axes_.shape(steps_, batch_, 1);
+    expected.sizes[--expected.rank] = 0;
+    require(tensor.shape == expected);
+    layer.masks.reset = axes_.view(tensor);
+  }
+
+  void read_dropout(py::handle object) {
+    const Tensor tensor = read_floats(object);
+    require(layers == 1 && tensor.dtype == compute_dtype(layer.dtype));
+    require(tensor.shape == state_shape(layer.state_size()));
+    layer.masks.dropout = axes_.view(tensor);
+  }
+
+  void read_zoneout(py::handle object) {
+    const Tensor tensor = read_flags(object);
+    require(layers == 1 && !transposed && layer.options.zoneout > 0 && tensor.contiguous());
+    require(tensor.shape == sequence_shape(layer.directions * layer.zoned_size()));
+    layer.masks.zoneout = sequence_view(tensor);
+  }
+
   Axes axes_;
-  bool bias_;
+  bool bias_, packed_;
+  Index steps_, batch_;  // with the padding
   std::vector<Index> offsets_;
+  Ranking ranking_;
 };
 
 }  // namespace
 
 py::object recurrence_forward(const Description& description, py::handle input, py::handle h0,
-                              py::handle c0, const py::list& weights, py::handle batch_sizes,
+                              py::handle c0, const py::list& weights, py::handle extras,
                               py::handle reserve) try {
-  const Call call(description, input, batch_sizes);
+  const Call call(description, input, extras);
   const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
   const bool has_c = shape_of(call.layer.cell).has_c;
   const py::tuple alive(weights);  // another thread may edit the list while the GIL is released
@@ -211,9 +279,9 @@ py::object recurrence_forward(const Description& description, py::handle input, 
 }
 
 bool recurrence_backward(const Description& description, py::handle input, const py::list& weights,
-                         py::handle batch_sizes, py::handle reserve, const py::list& incoming,
+                         py::handle extras, py::handle reserve, const py::list& incoming,
                          const py::list& results) try {
-  const Call call(description, input, batch_sizes);
+  const Call call(description, input, extras);
   require(!reserve.is_none() && !call.transposed && incoming.size() == 3);
   const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
   Backward problem;
@@ -235,7 +303,7 @@ bool recurrence_backward(const Description& description, py::handle input, const
   problem.grad_h0 = call.state(results[1], state, true);
   problem.grad_c0 = call.state(results[2], hidden, true);
   const py::gil_scoped_release release;
-  selected_kernels(call.layer.dtype).recurrence_backward(problem);
+  run_backward(problem);
   return true;
 } catch (const Declined&) {
   return false;

@@ -9,6 +9,8 @@
 
 #include "core/threads.h"
 #include "recurrence/cells.h"
+#include "recurrence/masks.h"
+#include "recurrence/norm.h"
 #include "recurrence/plan.h"
 #include "recurrence/products.h"
 
@@ -31,6 +33,7 @@ class BackwardLoop {
     run_teams(count, plan_.slices, plan_.threads,
               scratch_.make<SliceProgress>(count * plan_.slices),
               [&](Index team, Member& member) { loop(teams[team], member); });
+    if (has_norm()) add_up_norms(teams);
     if (plan_.groups == 1 && !grad_input_[1]) return;
     parallel(plan_.threads, [&](Range parts) {
       for (Index part = parts.begin; part < parts.end; ++part) add_up(teams, part);
@@ -44,7 +47,9 @@ class BackwardLoop {
     Range units, outputs, inputs;  // its columns of c, of h and of the input
     Range gates;                   // its rows of the weight gradients
     BackwardProduct<T> ih, hh, hr;
-    Rows<T> dx;  // for the chunk
+    Rows<T> dx;       // for the chunk
+    Rows<T> through;  // dR W_hh, where masks keep it apart from dh
+    NormedLstm<T> normed;
   };
 
   struct Team {
@@ -53,22 +58,16 @@ class BackwardLoop {
     Slice* slices;
     Weights grads;
     Rows<T> dh, dc, d_unprojected;
+    Rows<T> kept_dh, kept_dc;  // what zoneout passes around the cell
+    T* entered;                // one row of the old h, after dropout
     // For the chunk:
     Rows<T> dx_gates, dh_gates, d_projected, unprojected;
     Right<T> x, old_h;
   };
 
-  Index input_count() const { return layer_.time.tokens() * layer_.input_size; }
-
-  // Calls f(member of Weights, its number of elements).
-  template <class F>
-  void for_weights(F&& f) const {
-    f(&Weights::ih, layer_.gate_size() * layer_.input_size);
-    f(&Weights::hh, layer_.gate_size() * layer_.state_size());
-    f(&Weights::bias_ih, layer_.gate_size());
-    f(&Weights::bias_hh, layer_.gate_size());
-    f(&Weights::hr, layer_.proj_size * layer_.hidden_size);
-  }
+  Index input_count() const { return layer_.time.places() * layer_.input_size; }
+  bool has_norm() const { return kShape.has_c && layer_.has_norm(); }
+  bool is_masked() const { return layer_.masks.dropout || layer_.options.zoneout; }
 
   void set_up(Team& team, Index direction, Index group) {
     const Index hidden = layer_.hidden_size, state = layer_.state_size();
@@ -76,13 +75,18 @@ class BackwardLoop {
     team.direction = direction;
     team.walk = Walk(layer_.time, group, plan_.groups, direction == 0);
     team.grads = p_.grad_weights[direction];
-    for_weights([&](auto member, Index count) {
+    layer_.for_weights([&](auto member, Index count) {
       if (group > 0 && team.grads.*member) team.grads.*member = scratch_.take<T>(count);
     });
 
     const Index rows = team.walk.rows();
     team.dh = take_rows<T>(scratch_, rows, state);
     if (kShape.has_c) team.dc = take_rows<T>(scratch_, rows, hidden);
+    if (layer_.masks.dropout) team.entered = take_rows<T>(scratch_, 1, state).data;
+    if (layer_.options.zoneout) {
+      team.kept_dh = take_rows<T>(scratch_, rows, state);
+      if (kShape.has_c) team.kept_dc = take_rows<T>(scratch_, rows, hidden);
+    }
     team.dx_gates = take_rows<T>(scratch_, chunk, gates);
     team.dh_gates = Cell::kSumsGates ? team.dx_gates : take_rows<T>(scratch_, chunk, gates);
     if (layer_.proj_size) {
@@ -103,6 +107,8 @@ class BackwardLoop {
       slice.gates = share(gates, i, plan_.slices, kUnitGrain);
       slice.hh = {scratch_, {w.hh, layer_.dtype, gates, state}, slice.outputs, plan_.pack};
       if (w.hr) slice.hr = {scratch_, {w.hr, layer_.dtype, state, hidden}, slice.units, plan_.pack};
+      if (is_masked()) slice.through = take_rows<T>(scratch_, rows, slice.outputs.size());
+      if (has_norm()) slice.normed = {scratch_, layer_, direction, true};
       if (!p_.grad_input) continue;
       slice.ih = {scratch_, {w.ih, layer_.dtype, gates, input}, slice.inputs, plan_.pack};
       slice.dx = take_rows<T>(scratch_, chunk, slice.inputs.size());
@@ -122,17 +128,22 @@ class BackwardLoop {
             if (first) start(team, slice);
             gather(team, chunk, share(chunk.tokens, i, plan_.slices, kPackedRows));
           } else {
-            carry(team, slice, token - previous_rows, previous_rows);
+            carry(team, slice, step - 1, token - previous_rows, previous_rows);
           }
           add_grad_output(team, slice, step, token, rows);
-          if (!layer_.proj_size) retreat(team, slice, step, token, rows, team.dh);
+          if (!layer_.proj_size && !has_norm()) retreat(team, slice, step, token, rows, team.dh);
         });
         if (layer_.proj_size) {
           member.phase([&](Index i) {
             const Slice& slice = team.slices[i];
             slice.hr.apply(rows, team.d_projected.at(token),
                            team.d_unprojected.at(0, slice.units.begin));
-            retreat(team, slice, step, token, rows, team.d_unprojected);
+            if (!has_norm()) retreat(team, slice, step, token, rows, team.d_unprojected);
+          });
+        }
+        if (has_norm()) {
+          member.phase([&](Index i) {
+            retreat_normed(team, team.slices[i], step, token, share(rows, i, plan_.slices));
           });
         }
         token += rows;
@@ -141,7 +152,10 @@ class BackwardLoop {
       next = walk.next(chunk, plan_.chunk_tokens);
       member.phase([&](Index i) {
         const Slice& slice = team.slices[i];
-        if (next.tokens || p_.grad_h0) carry(team, slice, token - previous_rows, previous_rows);
+        if (next.tokens || p_.grad_h0 || p_.grad_c0) {
+          carry(team, slice, chunk.steps.end - 1, token - previous_rows, previous_rows);
+        }
+        slice.normed.close_sums();
         input_gradient(team, slice, chunk);
         weight_gradients(team, slice, chunk.tokens, first);
         if (!next.tokens) finish(team, slice);
@@ -154,6 +168,7 @@ class BackwardLoop {
     slice.ih.prepare();
     slice.hh.prepare();
     slice.hr.prepare();
+    slice.normed.prepare();
     for (Index row = 0; row < team.walk.rows(); ++row) {
       const Index sequence = team.walk.sequence(row);
       load_or_zero(team.dh[row], p_.grad_hn, team.direction, sequence, slice.outputs);
@@ -188,23 +203,63 @@ class BackwardLoop {
     });
   }
 
-  // Takes dh through W_hh, for the step whose tokens begin at `token`.
-  void carry(const Team& team, const Slice& slice, Index token, Index rows) const {
-    const Rows<T> dh = team.dh.at(0, slice.outputs.begin);
-    slice.hh.apply(rows, team.dh_gates.at(token), dh, Cell::kReadsH ? dh : Rows<T>{});
+  // Completes the gradient of the state before `step`, whose tokens begin at `token`.
+  void carry(const Team& team, const Slice& slice, Index step, Index token, Index rows) const {
+    const Index column = slice.outputs.begin, count = slice.outputs.size(),
+                unit = slice.units.begin;
+    const Rows<T> dh = team.dh.at(0, column);
+    if (is_masked()) {
+      slice.hh.apply(rows, team.dh_gates.at(token), slice.through);
+    } else {
+      slice.hh.apply(rows, team.dh_gates.at(token), dh, Cell::kReadsH ? dh : Rows<T>{});
+      if (!layer_.masks.reset) return;
+    }
+    for (Index row = 0; row < rows; ++row) {
+      if (team.walk.is_reset(layer_.masks.reset, team.direction, step, row)) {
+        zero_row(dh[row], count);
+        if (kShape.has_c) zero_row(team.dc[row] + unit, slice.units.size());
+      } else if (is_masked()) {
+        T* through = slice.through[row];
+        if (const View& mask = layer_.masks.dropout) {
+          const Row factors = mask.row(team.direction, team.walk.sequence(row), column);
+          multiply_row(through, through, factors, count);
+        }
+        (Cell::kReadsH ? add_row<T> : load_row<T>)(dh[row], as_row(through), count);
+        if (team.kept_dh.data) add_row(dh[row], as_row(team.kept_dh[row] + column), count);
+        if (team.kept_dc.data) {
+          add_row(team.dc[row] + unit, as_row(team.kept_dc[row] + unit), slice.units.size());
+        }
+      }
+    }
   }
 
+  // Adds the output's gradient, and takes the state's back through zoneout and the clip of h.
   void add_grad_output(const Team& team, const Slice& slice, Index step, Index token,
                        Index rows) const {
-    const Index column = slice.outputs.begin, count = slice.outputs.size();
-    const Index output_column = team.direction * layer_.state_size() + column;
-    const Index position = team.walk.position(step);
+    const Options& options = layer_.options;
+    const Index column = slice.outputs.begin, count = slice.outputs.size(),
+                unit = slice.units.begin;
+    const Index state = layer_.state_size(), position = team.walk.position(step);
     for (Index row = 0; row < rows; ++row) {
+      const Index sequence = team.walk.sequence(row);
       T* dh = team.dh[row] + column;
       if (p_.grad_output) {
-        add_row(dh, p_.grad_output.row(position, team.walk.sequence(row), output_column), count);
+        add_row(dh, p_.grad_output.row(position, sequence, team.direction * state + column), count);
+      }
+      if (options.zoneout) {
+        const Shares<T> of_h(layer_, team.direction, position, sequence, column);
+        of_h.divide(dh, team.kept_dh[row] + column, count);
+        if constexpr (kShape.has_c) {
+          const Shares<T> of_c(layer_, team.direction, position, sequence, state + unit);
+          of_c.divide(team.dc[row] + unit, team.kept_dc[row] + unit, slice.units.size());
+        }
+      }
+      if (options.clips_projection) {
+        const T* unclipped = reserve_row(team, step, row) + layer_.saved_size() + state + column;
+        clip_row_backward(dh, unclipped, T(options.proj_clip), count);
       }
       if (layer_.proj_size) load_row(team.d_projected[token + row] + column, as_row(dh), count);
+      if (has_norm()) pack_old_h(team, slice, step, token, row);
     }
   }
 
@@ -222,6 +277,7 @@ class BackwardLoop {
       T* dx = team.dx_gates[token + row] + unit;
       T* dr = team.dh_gates[token + row] + unit;
       T* unprojected = layer_.proj_size ? team.unprojected[token + row] + unit : nullptr;
+      const Variant<T> variant = variant_;
       for_vectors<T>(slice.units.size(), [=](Index at, Index lanes) RECURRA_INLINE_LAMBDA {
         StepGradient<Vec<T>, Cell::kKind> s;
         RECURRA_UNROLL
@@ -231,7 +287,7 @@ class BackwardLoop {
         s.h = Cell::kReadsH ? load(saved + kShape.saved * hidden + at, lanes) : Vec<T>{};
         s.dh = load(dh + at);
         if constexpr (kShape.has_c) s.dc = load(dc + at);
-        Cell::backward(s);
+        Cell::backward(s, variant);
         RECURRA_UNROLL
         for (int gate = 0; gate < kShape.gates; ++gate) {
           store(dx + gate * hidden + at, s.dx[gate], lanes);
@@ -241,11 +297,32 @@ class BackwardLoop {
         if constexpr (kShape.has_c) store(dc + at, s.dc);
         if (unprojected) store(unprojected + at, s.h);
       });
-      if (team.old_h.data) {
-        const T* old_h = saved - unit + layer_.saved_size();
-        team.old_h.set_row(token + row, as_row(old_h), slice.outputs);
-      }
+      pack_old_h(team, slice, step, token, row);
     }
+  }
+
+  void retreat_normed(const Team& team, const Slice& slice, Index step, Index token,
+                      Range rows) const {
+    const Rows<T> d_cell = layer_.proj_size ? team.d_unprojected : team.dh;
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      slice.normed.backward(reserve_row(team, step, row), d_cell[row], team.dc[row],
+                            team.dx_gates[token + row],
+                            layer_.proj_size ? team.unprojected[token + row] : nullptr);
+    }
+  }
+
+  // What W_hh multiplied, for its gradient.
+  RECURRA_INLINE void pack_old_h(const Team& team, const Slice& slice, Index step, Index token,
+                                 Index row) const {
+    if (!team.old_h.data) return;
+    const T* old_h = reserve_row(team, step, row) + layer_.saved_size();
+    if (const View& mask = layer_.masks.dropout) {
+      const Index column = slice.outputs.begin;
+      multiply_row(team.entered + column, old_h + column,
+                   mask.row(team.direction, team.walk.sequence(row), column), slice.outputs.size());
+      old_h = team.entered;
+    }
+    team.old_h.set_row(token + row, as_row(old_h), slice.outputs);
   }
 
   void input_gradient(const Team& team, const Slice& slice, const Chunk& chunk) const {
@@ -253,7 +330,7 @@ class BackwardLoop {
     slice.ih.apply(chunk.tokens, team.dx_gates, slice.dx);
     const Rows<T> to{grad_input_[team.direction] + slice.inputs.begin, layer_.input_size};
     team.walk.for_tokens(chunk, {0, chunk.tokens}, [&](Index token, Index step, Index row) {
-      store_row(as_row(to[team.walk.token(step, row)]), slice.dx[token], slice.inputs.size());
+      store_row(as_row(to[team.walk.place(step, row)]), slice.dx[token], slice.inputs.size());
     });
   }
 
@@ -288,6 +365,19 @@ class BackwardLoop {
     }
   }
 
+  void add_up_norms(const Team* teams) const {
+    for (Index i = 0; i < layer_.directions * plan_.groups * plan_.slices; ++i) {
+      const Team& team = teams[i / plan_.slices];
+      const bool first = i % (plan_.groups * plan_.slices) == 0;
+      for (int n = 0; n < layer_.norm_count(); ++n) {
+        T* sum = static_cast<T*>(p_.grad_weights[team.direction].norms[n]);
+        const T* term = team.slices[i % plan_.slices].normed.sums(n);
+        for (Index k = 0; sum && k < layer_.norm_size(n); ++k)
+          sum[k] = term[k] + (first ? 0 : sum[k]);
+      }
+    }
+  }
+
   // One thread's part of adding the groups' weight gradients, and the directions' input gradients.
   void add_up(const Team* teams, Index part) const {
     const auto add = [&](void* sum, const void* term, Index count) {
@@ -302,7 +392,7 @@ class BackwardLoop {
     for (Index i = 0; i < layer_.directions * plan_.groups; ++i) {
       if (i % plan_.groups == 0) continue;
       const Weights &sum = p_.grad_weights[teams[i].direction], &term = teams[i].grads;
-      for_weights([&](auto member, Index count) {
+      layer_.for_weights([&](auto member, Index count) {
         if (term.*member) add(sum.*member, term.*member, count);
       });
     }
@@ -311,6 +401,7 @@ class BackwardLoop {
   const Backward& p_;
   const Layer& layer_;
   const Plan plan_;
+  const Variant<T> variant_{layer_.options};
   Scratch scratch_;
   T* grad_input_[2] = {nullptr, nullptr};
 };

@@ -23,34 +23,91 @@ struct StepGradient {
   V dr[shape_of(Kind).gates];     // out: of Step::r, unless the cell only adds it to x
 };
 
+// The options that act inside a cell.
+template <class T>
+struct Variant {
+  explicit Variant(const Options& options)
+      : clip(options.cell_clip),
+        clips(options.cell_clip != Options::kNoClip),
+        output_tanh(options.output_tanh) {}
+
+  T clip;
+  bool clips, output_tanh;
+};
+
+// The derivative of a clamp to plus or minus `limit`.
+template <class V>
+RECURRA_INLINE V unless_clipped(V x, Lane<V> limit, V gradient) {
+  return (x > limit) | (x < -limit) ? V{} : gradient;
+}
+
 // kReadsH: the cell uses the old h itself. kSumsGates: it uses only x + r.
 struct Lstm {
   static constexpr CellKind kKind = CellKind::kLstm;
   static constexpr bool kReadsH = false, kSumsGates = true;
 
-  // c' = f c + i g;  h' = o tanh(c')
+  // The cell comes in two halves, because a norm may stand between them.
+
+  // c' = f c + i g
   template <class V>
-  static RECURRA_INLINE void forward(Step<V, kKind>& s) {
-    const V i = s.saved[0] = sigmoid(s.x[0] + s.r[0]);
-    const V f = s.saved[1] = sigmoid(s.x[1] + s.r[1]);
-    const V g = s.saved[2] = tanh(s.x[2] + s.r[2]);
-    const V o = s.saved[3] = sigmoid(s.x[3] + s.r[3]);
+  static RECURRA_INLINE void remember(Step<V, kKind>& s) {
+    s.saved[0] = sigmoid(s.x[0] + s.r[0]);
+    s.saved[1] = sigmoid(s.x[1] + s.r[1]);
+    s.saved[2] = tanh(s.x[2] + s.r[2]);
+    s.saved[3] = sigmoid(s.x[3] + s.r[3]);
     s.saved[4] = s.c;
-    s.c = f * s.c + i * g;
-    s.h = o * tanh(s.c);
+    s.c = remembered(s.saved);
   }
 
   template <class V>
-  static RECURRA_INLINE void backward(StepGradient<V, kKind>& s) {
-    const V i = s.saved[0], f = s.saved[1], g = s.saved[2], o = s.saved[3], c = s.saved[4];
-    const V squashed = tanh(f * c + i * g);
-    const V dc = s.dc + s.dh * o * (1 - squashed * squashed);
+  static RECURRA_INLINE V remembered(const V* saved) {
+    return saved[1] * saved[4] + saved[0] * saved[2];
+  }
+
+  // Leaves the output gate's gradient alone.
+  template <class V>
+  static RECURRA_INLINE void remember_backward(StepGradient<V, kKind>& s) {
+    const V i = s.saved[0], f = s.saved[1], g = s.saved[2], c = s.saved[4], dc = s.dc;
     s.dx[0] = dc * g * (i * (1 - i));
     s.dx[1] = dc * (c * (f * (1 - f)));
     s.dx[2] = dc * i * (1 - g * g);
-    s.dx[3] = s.dh * squashed * (o * (1 - o));
     s.dc = dc * f;
-    s.h = o * squashed;
+  }
+
+  // c' = clip(c');  h' = o tanh(c'), or o c'
+  template <class V>
+  static RECURRA_INLINE void show(Step<V, kKind>& s, Variant<Lane<V>> variant) {
+    if (variant.clips) s.c = clamp(s.c, -variant.clip, variant.clip);
+    s.h = s.saved[3] * (variant.output_tanh ? tanh(s.c) : s.c);
+  }
+
+  // `c` is what show() was given.
+  template <class V>
+  static RECURRA_INLINE void show_backward(StepGradient<V, kKind>& s, V c,
+                                           Variant<Lane<V>> variant) {
+    const V o = s.saved[3];
+    V shown = variant.clips ? clamp(c, -variant.clip, variant.clip) : c;
+    if (variant.output_tanh) {
+      shown = tanh(shown);
+      s.dc += s.dh * o * (1 - shown * shown);
+    } else {
+      s.dc += s.dh * o;
+    }
+    if (variant.clips) s.dc = unless_clipped(c, variant.clip, s.dc);
+    s.dx[3] = s.dh * shown * (o * (1 - o));
+    s.h = o * shown;
+  }
+
+  template <class V>
+  static RECURRA_INLINE void forward(Step<V, kKind>& s, Variant<Lane<V>> variant) {
+    remember(s);
+    show(s, variant);
+  }
+
+  template <class V>
+  static RECURRA_INLINE void backward(StepGradient<V, kKind>& s, Variant<Lane<V>> variant) {
+    show_backward(s, remembered(s.saved), variant);
+    remember_backward(s);
   }
 };
 
@@ -60,7 +117,7 @@ struct Gru {
 
   // n = tanh(x_n + reset r_n);  h' = n + z (h - n)
   template <class V>
-  static RECURRA_INLINE void forward(Step<V, kKind>& s) {
+  static RECURRA_INLINE void forward(Step<V, kKind>& s, Variant<Lane<V>>) {
     const V reset = s.saved[0] = sigmoid(s.x[0] + s.r[0]);
     const V z = s.saved[1] = sigmoid(s.x[1] + s.r[1]);
     const V n = s.saved[2] = tanh(s.x[2] + reset * s.r[2]);
@@ -69,7 +126,7 @@ struct Gru {
   }
 
   template <class V>
-  static RECURRA_INLINE void backward(StepGradient<V, kKind>& s) {
+  static RECURRA_INLINE void backward(StepGradient<V, kKind>& s, Variant<Lane<V>>) {
     const V reset = s.saved[0], z = s.saved[1], n = s.saved[2], r_n = s.saved[3];
     const V dn = s.dh * (1 - z) * (1 - n * n);
     s.dx[0] = s.dr[0] = dn * (r_n * (reset * (1 - reset)));
@@ -87,13 +144,13 @@ struct Rnn {
 
   // h' = tanh(x + r) or relu(x + r)
   template <class V>
-  static RECURRA_INLINE void forward(Step<V, kKind>& s) {
+  static RECURRA_INLINE void forward(Step<V, kKind>& s, Variant<Lane<V>>) {
     const V sum = s.x[0] + s.r[0];
     s.h = s.saved[0] = Kind == CellKind::kRnnTanh ? tanh(sum) : where_positive(sum, sum);
   }
 
   template <class V>
-  static RECURRA_INLINE void backward(StepGradient<V, kKind>& s) {
+  static RECURRA_INLINE void backward(StepGradient<V, kKind>& s, Variant<Lane<V>>) {
     const V h = s.saved[0];
     s.dx[0] = Kind == CellKind::kRnnTanh ? s.dh * (1 - h * h) : where_positive(h, s.dh);
   }

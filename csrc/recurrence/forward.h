@@ -2,11 +2,14 @@
 //
 // A team owns one direction of a group of sequences; each of its slices owns all the gates of a
 // range of units (see plan.h). The input product runs a chunk of steps ahead, so that its results
-// are still in cache when they are used.
+// are still in cache when they are used. A norm needs a whole sequence's gates, so for the cell the
+// slices then divide the rows instead.
 #pragma once
 
 #include "core/threads.h"
 #include "recurrence/cells.h"
+#include "recurrence/masks.h"
+#include "recurrence/norm.h"
 #include "recurrence/plan.h"
 #include "recurrence/products.h"
 
@@ -39,16 +42,26 @@ class ForwardLoop {
     ForwardProduct<T> ih, hh, hr;
     Rows<T> x_gates;  // for the chunk
     Rows<T> h_gates;  // for one strip of one block of rows
+    NormedLstm<T> normed;
   };
 
   struct Team {
     Index direction;
     Walk walk;
     Slice* slices;
-    Rows<T> x;     // the chunk's inputs
-    Rows<T> h[2];  // a step reads one and writes the other
-    Rows<T> c, unprojected;
+    Rows<T> x;  // the chunk's inputs
+    // A step reads one of each and writes the other. Without dropout what enters W_hh is h itself,
+    // and without zoneout the two of c are one.
+    Rows<T> h[2], entering[2], c[2];
+    Rows<T> unprojected, gates;
   };
+
+  // Some rows' columns of h and of c.
+  struct Part {
+    Range rows, outputs, units;
+  };
+
+  bool has_norm() const { return kShape.has_c && layer_.has_norm(); }
 
   void set_up(Team& team, Index direction, Index group) {
     const Index hidden = layer_.hidden_size, state = layer_.state_size();
@@ -56,8 +69,13 @@ class ForwardLoop {
     team.walk = Walk(layer_.time, group, plan_.groups, direction == 1);
     const Index rows = team.walk.rows();
     team.x = take_rows<T>(scratch_, plan_.chunk_tokens, layer_.input_size);
-    for (Rows<T>& h : team.h) h = take_rows<T>(scratch_, rows, state);
-    if (kShape.has_c) team.c = take_rows<T>(scratch_, rows, hidden);
+    for (int i = 0; i < 2; ++i) {
+      team.h[i] = take_rows<T>(scratch_, rows, state);
+      team.entering[i] = layer_.masks.dropout ? take_rows<T>(scratch_, rows, state) : team.h[i];
+      const bool own = kShape.has_c && (i == 0 || layer_.options.zoneout);
+      team.c[i] = own ? take_rows<T>(scratch_, rows, hidden) : team.c[0];
+    }
+    if (has_norm()) team.gates = take_rows<T>(scratch_, rows, layer_.gate_size());
     if (layer_.proj_size) team.unprojected = take_rows<T>(scratch_, rows, hidden);
 
     const Weights& w = layer_.weights[direction];
@@ -75,6 +93,7 @@ class ForwardLoop {
       slice.x_gates = take_rows<T>(scratch_, plan_.chunk_tokens, slice.ih.columns());
       slice.h_gates = take_rows<T>(scratch_, smaller(rows, kBlockRows),
                                    kShape.gates * smaller(kStripUnits, slice.units.size()));
+      if (has_norm()) slice.normed = {scratch_, layer_, direction, false};
     }
   }
 
@@ -94,14 +113,23 @@ class ForwardLoop {
             slice.ih.apply(chunk.tokens, team.x, {0, slice.units.size()}, slice.x_gates);
           }
           advance(team, slice, step, rows, slice.x_gates.at(token));
-          if (!layer_.proj_size) emit(team, slice, step, rows);
+          if (!layer_.proj_size && !has_norm()) {
+            conclude(team, {{0, rows}, slice.outputs, slice.units}, step);
+          }
         });
+        if (has_norm()) {
+          member.phase([&](Index i) {
+            const Range own = share(rows, i, plan_.slices), all{0, layer_.hidden_size};
+            apply_normed_cell(team, team.slices[i], step, own);
+            if (!layer_.proj_size) conclude(team, {own, all, all}, step);
+          });
+        }
         if (layer_.proj_size) {
           member.phase([&](Index i) {
             const Slice& slice = team.slices[i];
             slice.hr.apply(rows, team.unprojected, {0, slice.outputs.size()},
                            team.h[~step & 1].at(0, slice.outputs.begin));
-            emit(team, slice, step, rows);
+            conclude(team, {{0, rows}, slice.outputs, slice.units}, step);
           });
         }
         token += rows;
@@ -113,13 +141,32 @@ class ForwardLoop {
     slice.ih.prepare();
     slice.hh.prepare();
     slice.hr.prepare();
+    slice.normed.prepare();
     for (Index row = 0; row < team.walk.rows(); ++row) {
       const Index sequence = team.walk.sequence(row);
       // Into both, because in reverse a sequence may join at any step.
-      for (const Rows<T>& h : team.h) {
-        load_or_zero(h[row], p_.h0, team.direction, sequence, slice.outputs);
+      for (int i = 0; i < 2; ++i) {
+        load_or_zero(team.h[i][row], p_.h0, team.direction, sequence, slice.outputs);
+        if (kShape.has_c && (i == 0 || layer_.options.zoneout)) {
+          load_or_zero(team.c[i][row], p_.c0, team.direction, sequence, slice.units);
+        }
+        mask_state(team, slice.outputs, slice.units, 0, i, row);
       }
-      if (kShape.has_c) load_or_zero(team.c[row], p_.c0, team.direction, sequence, slice.units);
+    }
+  }
+
+  // Applies resets and dropout to the state that `step` will read from the buffers `half`.
+  RECURRA_INLINE void mask_state(const Team& team, Range outputs, Range units, Index step,
+                                 Index half, Index row) const {
+    T* h = team.h[half][row] + outputs.begin;
+    if (team.walk.is_reset(layer_.masks.reset, team.direction, step, row)) {
+      zero_row(h, outputs.size());
+      if (kShape.has_c) zero_row(team.c[half][row] + units.begin, units.size());
+    }
+    if (const View& mask = layer_.masks.dropout) {
+      multiply_row(team.entering[half][row] + outputs.begin, h,
+                   mask.row(team.direction, team.walk.sequence(row), outputs.begin),
+                   outputs.size());
     }
   }
 
@@ -148,12 +195,17 @@ class ForwardLoop {
         // Back and forth: weights that overflow the cache are met again while some are still in it.
         const Index begin = (step & 1 ? strips - 1 - i : i) * kStripUnits;
         const Range strip{begin, smaller(begin + kStripUnits, slice.units.size())};
-        slice.hh.apply(block, old_h.at(first), strip, slice.h_gates);
+        slice.hh.apply(block, team.entering[step & 1].at(first), strip, slice.h_gates);
         const Index unit = slice.units.begin + begin;
         for (Index row = first; row < first + block; ++row) {
-          apply_cell(strip.size(), x_gates[row] + begin * kShape.gates, slice.h_gates[row - first],
-                     Cell::kReadsH ? old_h[row] + unit : nullptr, new_h[row] + unit,
-                     kShape.has_c ? team.c[row] + unit : nullptr,
+          const T *x = x_gates[row] + begin * kShape.gates, *r = slice.h_gates[row - first];
+          if (has_norm()) {
+            sum_gates(strip.size(), x, r, team.gates[row] + unit);
+            continue;
+          }
+          apply_cell(strip.size(), x, r, Cell::kReadsH ? old_h[row] + unit : nullptr,
+                     new_h[row] + unit, kShape.has_c ? team.c[step & 1][row] + unit : nullptr,
+                     kShape.has_c ? team.c[~step & 1][row] + unit : nullptr,
                      p_.reserve ? reserve_row(team, step, row) + unit : nullptr,
                      team.walk.tokens_to(step, row, rows, kRowsAhead) * layer_.reserve_size());
         }
@@ -162,8 +214,9 @@ class ForwardLoop {
   }
 
   RECURRA_INLINE void apply_cell(Index units, const T* x_gates, const T* h_gates, const T* old_h,
-                                 T* new_h, T* c, T* saved, Index ahead) const {
+                                 T* new_h, const T* old_c, T* new_c, T* saved, Index ahead) const {
     const Index hidden = layer_.hidden_size;
+    const Variant<T> variant = variant_;
     for (Index at = 0; at < units; at += kLanes<T>) {
       Step<Vec<T>, Cell::kKind> s;
       RECURRA_UNROLL
@@ -172,10 +225,10 @@ class ForwardLoop {
         s.r[gate] = load(h_gates + gate * units + at);
       }
       if constexpr (Cell::kReadsH) s.h = load(old_h + at);
-      if constexpr (kShape.has_c) s.c = load(c + at);
-      Cell::forward(s);
+      if constexpr (kShape.has_c) s.c = load(old_c + at);
+      Cell::forward(s, variant);
       store(new_h + at, s.h);
-      if constexpr (kShape.has_c) store(c + at, s.c);
+      if constexpr (kShape.has_c) store(new_c + at, s.c);
       if (!saved) continue;
       RECURRA_UNROLL
       for (int i = 0; i < kShape.saved; ++i) {
@@ -185,33 +238,64 @@ class ForwardLoop {
     }
   }
 
-  // Writes the step's output, and the final state of the sequences that end here.
-  void emit(const Team& team, const Slice& slice, Index step, Index rows) const {
+  void sum_gates(Index units, const T* x, const T* r, T* sums) const {
+    for (int gate = 0; gate < kShape.gates; ++gate, x += units, r += units) {
+      T* to = sums + gate * layer_.hidden_size;
+      for_vectors<T>(units, [=](Index at, Index lanes) RECURRA_INLINE_LAMBDA {
+        store(to + at, load(x + at) + load(r + at), lanes);
+      });
+    }
+  }
+
+  void apply_normed_cell(const Team& team, const Slice& slice, Index step, Range rows) const {
+    const Rows<T> new_h = layer_.proj_size ? team.unprojected : team.h[~step & 1];
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      slice.normed.forward(team.gates[row], team.c[step & 1][row], team.c[~step & 1][row],
+                           new_h[row], p_.reserve ? reserve_row(team, step, row) : nullptr);
+    }
+  }
+
+  // Completes the new state and writes the output. Then the state is final, or the next step's.
+  void conclude(const Team& team, const Part& part, Index step) const {
     const Walk& walk = team.walk;
-    const Index column = slice.outputs.begin, count = slice.outputs.size();
-    const Index output_column = team.direction * layer_.state_size() + column;
+    const Options& options = layer_.options;
+    const Index column = part.outputs.begin, count = part.outputs.size(), unit = part.units.begin;
+    const Index state = layer_.state_size(), old = step & 1, next = ~step & 1;
     const Index position = walk.position(step), continuing = walk.active(step + 1);
-    for (Index row = 0; row < rows; ++row) {
+    for (Index row = part.rows.begin; row < part.rows.end; ++row) {
       const Index sequence = walk.sequence(row);
-      const T* h = team.h[~step & 1][row] + column;
-      if (p_.output) store_row(p_.output.row(position, sequence, output_column), h, count);
+      T* h = team.h[next][row] + column;
+      T* c = kShape.has_c ? team.c[next][row] + unit : nullptr;
       if (p_.reserve) {
         T* saved_h = reserve_row(team, step, row) + layer_.saved_size() + column;
-        store_row(as_row(saved_h), team.h[step & 1][row] + column, count);
+        store_row(as_row(saved_h), team.h[old][row] + column, count);
+        if (options.clips_projection) store_row(as_row(saved_h + state), h, count);
       }
-      if (row < continuing) continue;
+      if (options.clips_projection) clip_row(h, T(options.proj_clip), count);
+      if (options.zoneout) {
+        const Shares<T> of_h(layer_, team.direction, position, sequence, column);
+        of_h.blend(team.h[old][row] + column, h, count);
+        if constexpr (kShape.has_c) {
+          const Shares<T> of_c(layer_, team.direction, position, sequence, state + unit);
+          of_c.blend(team.c[old][row] + unit, c, part.units.size());
+        }
+      }
+      if (p_.output) {
+        store_row(p_.output.row(position, sequence, team.direction * state + column), h, count);
+      }
+      if (row < continuing) {
+        mask_state(team, part.outputs, part.units, step + 1, next, row);
+        continue;
+      }
       store_row(p_.hn.row(team.direction, sequence, column), h, count);
-      if (kShape.has_c) {
-        const Index unit = slice.units.begin;
-        store_row(p_.cn.row(team.direction, sequence, unit), team.c[row] + unit,
-                  slice.units.size());
-      }
+      if (c) store_row(p_.cn.row(team.direction, sequence, unit), c, part.units.size());
     }
   }
 
   const Forward& p_;
   const Layer& layer_;
   const Plan plan_;
+  const Variant<T> variant_{layer_.options};
   Scratch scratch_;
 };
 

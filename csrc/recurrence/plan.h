@@ -33,7 +33,7 @@ class Walk {
  public:
   Walk() = default;
 
-  // Packed batches are sorted by length, so they are dealt out in turn to keep the groups even.
+  // Ragged batches are ranked by length, so they are dealt out in turn to keep the groups even.
   Walk(const Timeline& time, Index group, Index groups, bool descending)
       : time_(time), descending_(descending) {
     const Range range = share(time.batch, group, groups);
@@ -43,16 +43,26 @@ class Walk {
   }
 
   Index rows() const { return rows_; }
-  Index sequence(Index row) const { return first_ + row * stride_; }
+  Index rank(Index row) const { return first_ + row * stride_; }
+  Index sequence(Index row) const { return time_.sequence(rank(row)); }
   Index time(Index step) const { return descending_ ? time_.steps - 1 - step : step; }
   Index position(Index step) const { return time_.position(time(step)); }
-  Index token(Index step, Index row) const { return time_.first_token(time(step)) + sequence(row); }
+  Index token(Index step, Index row) const { return time_.first_token(time(step)) + rank(row); }
+  Index place(Index step, Index row) const { return time_.place(time(step), rank(row)); }
 
   // Rows [0, active) run at this step. None does past the end.
   Index active(Index step) const {
     if (step >= time_.steps) return 0;
     if (!time_.offsets) return rows_;
     return ceil_div(larger(time_.active(time(step)) - first_, 0), stride_);
+  }
+
+  // Whether the state is zeroed before a step of `direction`. In reverse a boundary is met a step
+  // earlier, and none lies beyond a sequence's end.
+  bool is_reset(const View& reset, Index direction, Index step, Index row) const {
+    const Index t = time(step) + direction;
+    return reset && t < time_.steps && rank(row) < time_.active(t) &&
+           *reset.row(t, sequence(row)).data;
   }
 
   // How many tokens on lies the row that comes about `distance` rows later: for prefetching only.

@@ -9,4 +9,7 @@ namespace recurra {
 // layer and direction, and so has the outer axis of the states.
 void run_stack(Forward problem, const Weights* weights, Index layers);
 
+// One layer's backward pass.
+void run_backward(const Backward& problem);
+
 }  // namespace recurra

@@ -68,7 +68,7 @@ class Problem {
     for (Index size : c.sizes) offsets_.push_back(offsets_.back() + size);
     const bool packed = c.sizes.front() != c.sizes.back();
     const Timeline time{Index(c.sizes.size()), c.sizes[0], packed ? offsets_.data() : nullptr};
-    layer_ = {c.cell, Dtype::kFloat64, c.input, c.hidden, c.proj, c.directions, time, {}};
+    layer_ = {c.cell, Dtype::kFloat64, c.input, c.hidden, c.proj, c.directions, time, {}, {}, {}};
     const Index states = c.directions * time.batch, gates = layer_.gate_size();
     const Index P = layer_.state_size();
     Arguments arguments = {f_.random(time.tokens() * c.input, 1), f_.random(states * P, 1),

@@ -9,6 +9,7 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from recurra import nn
+from recurra.nn._options import DEFAULTS, WithOptions
 
 M = TypeVar("M", bound=Module)
 
@@ -24,12 +25,38 @@ def convert(model: M) -> M:
     hooks, so optimisers, shared modules and state dicts are unaffected. Subclasses of torch's
     modules and TorchScript modules are left alone; `explain` lists them.
     """
-    return _swap(model, TO_RECURRA)
+    check_model(model)
+    for module in model.modules():
+        if (target := TO_RECURRA.get(declared_type(module))) and not clashing_name(module):
+            _change_class(module, target)
+    return model
 
 
 def revert(model: M) -> M:
-    """Turns recurra's drop-in modules in `model` back into torch's; returns `model`."""
-    return _swap(model, TO_TORCH)
+    """Turns recurra's drop-in modules in `model` back into torch's; returns `model`.
+
+    If a module has an option that torch's lacks, it raises ValueError and changes nothing.
+    """
+    check_model(model)
+    ours = {name: m for name, m in model.named_modules() if declared_type(m) in TO_TORCH}
+    for name, module in ours.items():
+        if isinstance(module, WithOptions) and (changed := module._changed()):
+            options = ", ".join(f"{option}={value!r}" for option, value in changed.items())
+            stock = f"torch.nn.{declared_type(module).__name__}"
+            raise ValueError(f"cannot revert {name or 'the model'}: {stock} has no {options}")
+    for module in ours.values():
+        if isinstance(module, WithOptions):
+            for name in (*DEFAULTS._fields, "_has_options"):
+                vars(module).pop(name, None)
+        _change_class(module, TO_TORCH[declared_type(module)])
+    return model
+
+
+def clashing_name(module: Module) -> str | None:
+    """Of an attribute that the user gave a stock module, and that recurra would take for an option."""
+    if not issubclass(TO_RECURRA[declared_type(module)], WithOptions):
+        return None
+    return next((name for name in DEFAULTS._fields if hasattr(module, name)), None)
 
 
 def check_model(model: object) -> None:
@@ -42,14 +69,8 @@ def declared_type(module: Module) -> type:
     return parametrize.type_before_parametrizations(module)
 
 
-def _swap(model: M, replacements: dict[type, type]) -> M:
-    check_model(model)
-    for module in model.modules():
-        declared, actual = declared_type(module), type(module)
-        target = replacements.get(declared)
-        if target is None:
-            continue
-        if actual is not declared:  # a new class, because copies of the module share the old one
-            target = type(actual.__name__, (target,), dict(vars(actual)))
-        module.__class__ = target
-    return model
+def _change_class(module: Module, target: type) -> None:
+    actual = type(module)
+    if actual is not declared_type(module):  # a new class, because copies share the old one
+        target = type(actual.__name__, (target,), dict(vars(actual)))
+    module.__class__ = target

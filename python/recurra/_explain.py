@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from recurra import nn
-from recurra._convert import TO_RECURRA, check_model, declared_type
+from recurra._convert import TO_RECURRA, check_model, clashing_name, declared_type
 from recurra._table import format_table
 from recurra.native import extension
 from recurra.ops.routing import Route, observe
@@ -61,7 +61,7 @@ def _describe(route: Route) -> str:
     if route.backend == "cpu":
         return f"cpu kernel ({extension.selected_instruction_set()})"
     if route.backend == "triton":
-        return "triton kernel"
+        return f"triton kernel ({route.strategy})" if route.strategy else "triton kernel"
     if route.backend == "sdpa":
         return "torch's scaled_dot_product_attention, which is faster here"
     if route.backend == "stock":
@@ -88,6 +88,8 @@ def _why_not_run(module: Module) -> str:
             return "not called; in evaluation, torch's encoder layer may run a fused op of its own"
         return "not called"
     if declared_type(module) in TO_RECURRA:
+        if own := clashing_name(module):
+            return f"skipped: its attribute {own} has the name of one of recurra's options"
         return "stock torch: not converted; call recurra.convert(model)"
     for stock in TO_RECURRA:
         if isinstance(module, stock):

@@ -33,6 +33,7 @@ class AttentionRow(Row):
     ragged: bool = False  # the weights are returned too
     window: int | None = None
     alone: bool = False  # no peer fits in memory
+    gpu_only: bool = False
 
     def describe(self) -> str:
         kind = "MultiheadAttention" if self.score == "module" else self.score

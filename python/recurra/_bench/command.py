@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "rows",
         nargs="*",
         metavar="ROW",
-        help="names, patterns such as '*-step', or recurrence, attention or mix (default: all)",
+        help="names, patterns such as '*-step', or recurrence, options, attention or mix (default: all)",
     )
     add("--list", action="store_true", help="list the rows, and time nothing")
     add("--mode", choices=("infer", "train"), help="only these rows")
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", default="float32", choices=("float32", "float64", "bfloat16", "float16"))
     add("--threads", type=count, help="CPU threads of every contender (default: torch's)")
     add("--seconds", type=_positive(float), default=1.0, help="of timing a row (default: 1)")
-    add("--compile", action="store_true", help="also time torch.compile on attention and the mix")
+    add("--compile", action="store_true", help="also time torch.compile where it is a peer")
     add("--stretch", type=count, default=1, metavar="N", help="make sequences N times as long")
     add("--memory", action="store_true", help="also measure peak memory, a process for each")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: print it)")
@@ -95,7 +95,8 @@ def _select(
     usual = default_rows(device)
 
     def matches(row: Row, pattern: str) -> bool:
-        return fnmatchcase(row.name, pattern) or (row.family == pattern and row in usual)
+        matched = fnmatchcase(row.name, pattern) or row.family == pattern
+        return row.name == pattern or (matched and row in usual)
 
     for pattern in options.rows:
         if not any(matches(row, pattern) for row in ROWS):

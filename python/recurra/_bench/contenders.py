@@ -9,10 +9,15 @@ import torch
 from torch import Tensor
 
 from recurra._check.results import leaves
+from recurra.ops import routing
 
 RECURRA, TORCH, COMPILED, ONNX_RUNTIME = "recurra", "torch", "compiled", "onnxruntime"
+# recurra without its choice of kernel: on Triton, or with "triton:NAME" on one of its strategies.
+TRITON = "triton"
 # Not a peer, but a measure of the memory's speed: it copies as many bytes as recurra must move.
 COPY = "copy"
+# Nor is this: recurra without the row's option, or packed where the row has lengths.
+PLAIN = "plain"
 
 # Contenders may differ by this share of a tensor's largest value, or else the row is an error.
 _AGREEMENT = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 3e-2, torch.bfloat16: 2e-1}
@@ -39,6 +44,11 @@ class Row:
     batch: int
     train: bool  # forward and backward, with the input's gradient
     gpu_only: bool = False
+
+    @property
+    def gpu_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Those of a full report on a GPU."""
+        return torch.float16 if self.like == "FlashRNN" else torch.float32, torch.bfloat16
 
     @property
     def mode(self) -> str:
@@ -79,6 +89,10 @@ class Workload:
         """Of the contenders that can run the row here."""
         raise NotImplementedError
 
+    def more_names(self) -> list[str]:
+        """Of further ones, for a full report on a GPU. Their failure is not the row's."""
+        return [TRITON]
+
     def contender(self, name: str) -> Contender:
         """Call it with gradients enabled only if the row trains."""
         raise NotImplementedError
@@ -99,10 +113,23 @@ class Workload:
 
         return Contender(train)
 
+    def named(self, name: str) -> Contender:
+        """`contender`, for any of `names` and `more_names`."""
+        backend, _, strategy = name.partition(":")
+        if backend != TRITON:
+            return self.contender(name)
+        own = self.contender(RECURRA)
+
+        def forced() -> Any:
+            with routing.strategy(strategy):
+                return own.call()
+
+        return own._replace(call=forced)
+
     def check(self, contenders: Mapping[str, Contender]) -> None:
         expected = contenders[TORCH].results(contenders[TORCH].call())
         for name, contender in contenders.items():
-            if name not in (TORCH, COPY):
+            if name not in (TORCH, COPY, PLAIN):
                 check_agreement(name, contender.results(contender.call()), expected)
 
 
@@ -115,9 +142,10 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def check_agreement(name: str, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     like = expected[0]
     limit = _TF32_AGREEMENT if like.is_cuda and like.dtype == torch.float32 else None
-    limit = limit or _AGREEMENT[like.dtype]
+    limit = max(limit or _AGREEMENT[like.dtype], _AGREEMENT[found[0].dtype])
     flat = torch.cat([part.flatten() for part in found])
     for ours, theirs in zip(flat.split([e.numel() for e in expected]), expected, strict=True):
-        error = float((ours - theirs.flatten()).abs().max() / theirs.abs().max().clamp(1e-3))
+        difference = (ours - theirs.flatten()).detach().abs().max()
+        error = float(difference / theirs.detach().abs().max().clamp(1e-3))
         if not error <= limit:
             raise DisagreementError(f"{name} differs from torch by {error:.1e}")

@@ -12,9 +12,18 @@ from recurra.ops.routing import observe
 
 
 def measure(
-    row: Row, device: torch.device, dtype: torch.dtype, seconds: float, weigh: bool, compile: bool
+    row: Row,
+    device: torch.device,
+    dtype: torch.dtype,
+    seconds: float,
+    weigh: bool,
+    compile: bool,
+    full: bool = False,
 ) -> dict[str, Any]:
-    """A row that cannot run, or whose contenders disagree, has an "error" and no times."""
+    """A row that cannot run, or whose contenders disagree, has an "error" and no times.
+
+    `full` adds each Triton strategy and the rarer peers; those that fail are listed in "failed".
+    """
     entry: dict[str, Any] = {
         "name": row.name,
         "family": row.family,
@@ -29,9 +38,22 @@ def measure(
         names = [name for name in workload.names() if compile or name != COMPILED]
         contenders = {name: workload.contender(name) for name in names}
         with torch.set_grad_enabled(row.train):
-            with observe(lambda _, route: entry.update(backend=route.backend)):
+            with observe(
+                lambda _, route: entry.update(
+                    backend=route.backend,
+                    **({"strategy": route.strategy} if route.strategy else {}),
+                )
+            ):
                 contenders[RECURRA].call()
             workload.check(contenders)
+            for name in workload.more_names() if full else ():
+                try:
+                    more = {name: workload.named(name)}
+                    known = {own: contenders[own] for own in (TORCH,) if own in contenders}
+                    workload.check(known | more if known else {RECURRA: more[name]})
+                    contenders |= more
+                except Exception as error:  # a compiler or another package may fail in any way
+                    entry.setdefault("failed", {})[name] = f"{type(error).__name__}: {error}"[-500:]
             calls = {name: timing.finished(c.call, device) for name, c in contenders.items()}
             times = timing.median_times(calls, seconds)
         entry["ms"] = {name: 1e3 * time for name, time in times.items()}

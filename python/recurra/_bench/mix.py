@@ -34,6 +34,7 @@ class MixRow(Row):
     width: int
     train: bool = False
     frozen: bool = False  # only the weights want a gradient
+    gpu_only: bool = False
 
     def describe(self) -> str:
         return f"mix {self.sources}>{self.outputs} of {self.width}" + ", frozen" * self.frozen

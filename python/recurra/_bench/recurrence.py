@@ -12,16 +12,19 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import recurra
+from recurra._bench import gpu_peers
 from recurra._bench.contenders import (
     ONNX_RUNTIME,
     RECURRA,
     TORCH,
+    TRITON,
     Contender,
     Row,
     Workload,
     ragged_lengths,
 )
 from recurra._check.results import leaves
+from recurra._spec.recurrence import KINDS, Spec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,21 +62,25 @@ class RecurrentRow(Row):
     def tiny(self) -> Row:
         sizes: dict[str, Any] = {
             "input_size": 4,
-            "hidden_size": 4,
+            "hidden_size": 12,  # two programs can share it
             "proj_size": min(self.proj_size, 2),
         }
         return dataclasses.replace(self, steps=min(self.steps, 2), batch=1, **sizes)
 
     def workload(self, device: torch.device, dtype: torch.dtype) -> Workload:
-        return _Workload(self, device, dtype)
+        return RecurrentWorkload(self, device, dtype)
 
-    def stock_module(self) -> torch.nn.Module:
-        options: dict[str, Any] = {}
+    def spec(self) -> Spec:
+        kind = KINDS[self.module.removesuffix("Cell").replace("RNN", "RNN_TANH")]
+        sizes = (self.input_size, self.hidden_size, self.proj_size, self.layers)
+        return Spec(kind, *sizes, True, self.bidirectional, False, self.is_cell)
+
+    def build(self, package: Any = torch.nn, **options: Any) -> torch.nn.Module:
         if not self.is_cell:
-            options = {"num_layers": self.layers, "bidirectional": self.bidirectional}
+            options |= {"num_layers": self.layers, "bidirectional": self.bidirectional}
         if self.proj_size:
             options["proj_size"] = self.proj_size
-        kind: type[torch.nn.Module] = getattr(torch.nn, self.module)
+        kind: type[torch.nn.Module] = getattr(package, self.module)
         return kind(self.input_size, self.hidden_size, **options).train(self.train)
 
 
@@ -81,11 +88,11 @@ def has_onnx_runtime() -> bool:
     return all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
 
 
-class _Workload(Workload):
+class RecurrentWorkload(Workload):
     row: RecurrentRow
 
     def set_up(self) -> None:
-        self.module = self.row.stock_module().to(self.device, self.dtype)
+        self.module = self.row.build().to(self.device, self.dtype)
         self.arguments = self._arguments()
         self.incoming = [self._incoming()] if self.row.train else []
 
@@ -115,7 +122,18 @@ class _Workload(Workload):
         onnx = plain and self.device.type == "cpu" and self.dtype == torch.float32
         return [RECURRA, TORCH, *[ONNX_RUNTIME] * (onnx and has_onnx_runtime())]
 
+    def strategies(self) -> list[str]:
+        from recurra.kernels.recurrence import legal_strategies  # imports Triton
+
+        legal = legal_strategies(self.row.spec(), self.row.batch, self.dtype, self.device)
+        return [f"{TRITON}:{name}" for name in legal]
+
+    def more_names(self) -> list[str]:
+        return [*self.strategies(), *gpu_peers.names(self.row, self.device)]
+
     def contender(self, name: str) -> Contender:
+        if name in gpu_peers.NAMES:
+            return gpu_peers.contender(name, self)
         if name == ONNX_RUNTIME:
             from recurra._bench.onnx_peer import onnx_call
 

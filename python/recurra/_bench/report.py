@@ -6,12 +6,12 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from recurra._bench.contenders import COMPILED, COPY, ONNX_RUNTIME, RECURRA, TORCH
+from recurra._bench.contenders import COMPILED, COPY, ONNX_RUNTIME, PLAIN, RECURRA, TORCH
 from recurra._table import format_table
 
 Report = dict[str, Any]
 _LABELS = {TORCH: "torch", COMPILED: "torch.compile", ONNX_RUNTIME: "ONNX Runtime"}
-_COLUMNS = {TORCH: "torch", COMPILED: "compiled", ONNX_RUNTIME: "ORT", COPY: "copy"}
+_COLUMNS = {TORCH: "torch", COMPILED: "compiled", ONNX_RUNTIME: "ORT", COPY: "copy", PLAIN: "plain"}
 _COLOURS = {TORCH: "#2f6db5", COMPILED: "#3d9970", ONNX_RUNTIME: "#e69f3c"}
 _MODES = {"infer": "inference", "train": "training"}
 
@@ -67,7 +67,11 @@ def _table(rows: list[Report]) -> str:
 def _note(row: Report) -> str | None:
     if "error" in row:
         return f"{row['name']} FAILED: {row['error']}"
-    where = {"reference": "the reference, not on a kernel", "sdpa": "torch's own attention"}
+    where = {
+        "stock": "stock torch",
+        "reference": "the reference, not on a kernel",
+        "sdpa": "torch's own attention",
+    }
     return f"{row['name']} ran on {where[row['backend']]}" if row["backend"] in where else None
 
 

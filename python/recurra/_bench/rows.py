@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 
-from recurra._bench import attention, mix, recurrence
+from recurra._bench import attention, mix, options, recurrence
 from recurra._bench.contenders import Row
 
-ROWS: tuple[Row, ...] = (*recurrence.ROWS, *attention.ROWS, *mix.ROWS)
+_OTHERS = (*attention.ROWS, *mix.ROWS)
+# What keeps two cores busy leaves most of a GPU idle.
+_LARGER = [
+    dataclasses.replace(row, name=f"{row.name}-x8", batch=8 * row.batch, gpu_only=True)
+    for row in _OTHERS
+]
+ROWS: tuple[Row, ...] = (*recurrence.ROWS, *options.ROWS, *_OTHERS, *_LARGER)
 
 
 def default_rows(device: torch.device) -> list[Row]:

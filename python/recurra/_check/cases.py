@@ -33,7 +33,10 @@ class Case(Problem):
         return self.module.endswith("Cell")
 
     def stock_module(self, dtype: torch.dtype = torch.float32) -> torch.nn.Module:
-        options: dict[str, Any] = {"bias": self.bias}
+        return self.build(torch.nn).to(dtype)
+
+    def build(self, package: Any, **options: Any) -> torch.nn.Module:
+        options["bias"] = self.bias
         if not self.is_cell:
             for name in ("num_layers", "bidirectional", "batch_first"):
                 options[name] = getattr(self, name)
@@ -41,11 +44,10 @@ class Case(Problem):
             options["proj_size"] = self.proj_size
         if self.relu:
             options["nonlinearity"] = "relu"
-        kind: type[torch.nn.Module] = getattr(torch.nn, self.module)
+        kind: type[torch.nn.Module] = getattr(package, self.module)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
-            module = kind(self.input_size, self.hidden_size, **options)
-        return module.to(dtype)
+            return kind(self.input_size, self.hidden_size, **options)
 
     def arguments(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
         """(input, hx)"""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from recurra._check import attention_cases, cases, mix_cases
+from recurra._check import attention_cases, cases, mix_cases, option_cases
 from recurra._check.compare import Oracle, Verdict
 from recurra._check.problem import Problem
 from recurra._machine import describe_machine
@@ -21,8 +21,9 @@ from recurra._table import format_table
 from recurra.native import extension
 from recurra.ops.routing import why_unavailable
 
-CASES = (*cases.CASES, *attention_cases.CASES, *mix_cases.CASES)
-LARGE_CASES = (*cases.LARGE_CASES, *attention_cases.LARGE_CASES, *mix_cases.LARGE_CASES)
+_TABLES = (cases, option_cases, attention_cases, mix_cases)
+CASES = tuple(case for table in _TABLES for case in table.CASES)
+LARGE_CASES = tuple(case for table in _TABLES for case in table.LARGE_CASES)
 
 
 class _Target(NamedTuple):
@@ -48,6 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="sm_NN",
         help="instead of comparing, compile the GPU kernels for this architecture; needs no GPU",
+    )
+    parser.add_argument(
+        "--rows",
+        action="store_true",
+        help="with --compile-for: the kernels of every benchmark row, not a sample of each kind",
     )
 
 
@@ -97,6 +103,8 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     machine = describe_machine()
     if options.compile_for and machine["triton"] is None:
         parser.error("--compile-for needs Triton: pip install triton")
+    if options.rows and not options.compile_for:
+        parser.error("--rows needs --compile-for")
     machine["gpus"] = ", ".join(machine["gpus"])
     if extension.cpu is None:
         machine["instruction_set"] = f"no CPU kernels: {extension.why_missing}"
@@ -108,5 +116,5 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
 
     from recurra._check.compiling import report  # imports Triton
 
-    outcomes = [report(capability) for capability in options.compile_for]
+    outcomes = [report(capability, options.rows) for capability in options.compile_for]
     return 0 if all(outcomes) else 1

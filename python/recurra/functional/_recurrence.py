@@ -9,11 +9,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from recurra._spec import recurrence as _spec
+from recurra.ops import cell_options as _options
 from recurra.ops import checks as _checks
 from recurra.ops import recurrence as _ops
 from recurra.ops import validation as _validation
+from recurra.ops.cell_options import Settings as _Settings
 
 _Input = TypeVar("_Input", Tensor, PackedSequence)
+_Lengths = Tensor | Sequence[int] | None
+_DEFAULTS = tuple(_Settings())
 
 
 def lstm(
@@ -27,16 +31,28 @@ def lstm(
     dropout: float = 0.0,
     training: bool = True,
     bidirectional: bool = False,
+    lengths: _Lengths = None,
+    reset: Tensor | None = None,
+    cell_clip: float | None = None,
+    proj_clip: float | None = None,
+    layer_norm: str | None = None,
+    layer_norm_eps: float = 1e-5,
+    output_tanh: bool = True,
+    zoneout: float = 0.0,
+    recurrent_dropout: float = 0.0,
 ) -> tuple[_Input, tuple[Tensor, Tensor]]:
     """What `torch.nn.LSTM` computes: gives `output, (h_n, c_n)`.
 
     `weights` is flat, in the order of that module's parameters. For each layer and direction it has
     weight_ih, weight_hh, then bias_ih and bias_hh if `bias`, then weight_hr if h is projected.
-    Sizes are taken from the weights. `hx=None` is a zero state.
+    Those of `layer_norm` come after all these. Sizes are taken from the weights. `hx=None` is a zero
+    state. The arguments from `lengths` on are those of `recurra.nn.LSTM`.
     """
     h, c = _validation.split_state(hx)
     options = (num_layers, bias, batch_first, dropout, training, bidirectional)
-    output, h_n, c_n = _layers(_spec.LSTM, input, h, c, weights, *options)
+    own = (cell_clip, proj_clip, layer_norm, layer_norm_eps, output_tanh)
+    settings = _Settings(*own, zoneout, recurrent_dropout)
+    output, h_n, c_n = _layers(_spec.LSTM, input, h, c, weights, *options, lengths, reset, settings)
     return output, (h_n, c_n)
 
 
@@ -51,10 +67,15 @@ def gru(
     dropout: float = 0.0,
     training: bool = True,
     bidirectional: bool = False,
+    lengths: _Lengths = None,
+    reset: Tensor | None = None,
+    zoneout: float = 0.0,
+    recurrent_dropout: float = 0.0,
 ) -> tuple[_Input, Tensor]:
     """What `torch.nn.GRU` computes: gives `output, h_n`. The arguments are those of `lstm`."""
     options = (num_layers, bias, batch_first, dropout, training, bidirectional)
-    return _layers(_spec.GRU, input, hx, None, weights, *options)[:2]
+    settings = _Settings(zoneout=zoneout, recurrent_dropout=recurrent_dropout)
+    return _layers(_spec.GRU, input, hx, None, weights, *options, lengths, reset, settings)[:2]
 
 
 def rnn(
@@ -69,10 +90,25 @@ def rnn(
     dropout: float = 0.0,
     training: bool = True,
     bidirectional: bool = False,
+    lengths: _Lengths = None,
+    reset: Tensor | None = None,
+    zoneout: float = 0.0,
+    recurrent_dropout: float = 0.0,
 ) -> tuple[_Input, Tensor]:
     """What `torch.nn.RNN` computes: gives `output, h_n`. `nonlinearity` is "tanh" or "relu"."""
     options = (num_layers, bias, batch_first, dropout, training, bidirectional)
-    return _layers(_validation.rnn_kind(nonlinearity), input, hx, None, weights, *options)[:2]
+    settings = _Settings(zoneout=zoneout, recurrent_dropout=recurrent_dropout)
+    return _layers(
+        _validation.rnn_kind(nonlinearity),
+        input,
+        hx,
+        None,
+        weights,
+        *options,
+        lengths,
+        reset,
+        settings,
+    )[:2]
 
 
 def lstm_cell(
@@ -82,10 +118,25 @@ def lstm_cell(
     weight_hh: Tensor,
     bias_ih: Tensor | None = None,
     bias_hh: Tensor | None = None,
+    *,
+    reset: Tensor | None = None,
+    zoneout: float = 0.0,
+    training: bool = True,
+    cell_clip: float | None = None,
+    layer_norm: str | None = None,
+    layer_norm_eps: float = 1e-5,
+    output_tanh: bool = True,
+    norm_weights: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
-    """What `torch.nn.LSTMCell` computes: gives the next `(h, c)`."""
+    """What `torch.nn.LSTMCell` computes: gives the next `(h, c)`.
+
+    The keywords are those of `recurra.nn.LSTMCell`; `norm_weights` has the parameters that its
+    `layer_norm` adds.
+    """
     h, c = _validation.split_state(hx)
-    return _step(_spec.LSTM, input, h, c, [weight_ih, weight_hh, bias_ih, bias_hh])[1:]
+    weights = [weight_ih, weight_hh, bias_ih, bias_hh, *_as_list("norm_weights", norm_weights)]
+    settings = (cell_clip, None, layer_norm, layer_norm_eps, output_tanh, zoneout, 0.0)
+    return _step(_spec.LSTM, input, h, c, weights, reset, training, settings)[1:]
 
 
 def gru_cell(
@@ -95,9 +146,16 @@ def gru_cell(
     weight_hh: Tensor,
     bias_ih: Tensor | None = None,
     bias_hh: Tensor | None = None,
+    *,
+    reset: Tensor | None = None,
+    zoneout: float = 0.0,
+    training: bool = True,
 ) -> Tensor:
     """What `torch.nn.GRUCell` computes: gives the next h."""
-    return _step(_spec.GRU, input, hx, None, [weight_ih, weight_hh, bias_ih, bias_hh])[1]
+    weights = [weight_ih, weight_hh, bias_ih, bias_hh]
+    return _step(
+        _spec.GRU, input, hx, None, weights, reset, training, (*_DEFAULTS[:5], zoneout, 0.0)
+    )[1]
 
 
 def rnn_cell(
@@ -109,10 +167,14 @@ def rnn_cell(
     bias_hh: Tensor | None = None,
     *,
     nonlinearity: str = "tanh",
+    reset: Tensor | None = None,
+    zoneout: float = 0.0,
+    training: bool = True,
 ) -> Tensor:
     """What `torch.nn.RNNCell` computes: gives the next h."""
     kind = _validation.rnn_kind(nonlinearity)
-    return _step(kind, input, hx, None, [weight_ih, weight_hh, bias_ih, bias_hh])[1]
+    weights = [weight_ih, weight_hh, bias_ih, bias_hh]
+    return _step(kind, input, hx, None, weights, reset, training, (*_DEFAULTS[:5], zoneout, 0.0))[1]
 
 
 def _layers(
@@ -127,6 +189,9 @@ def _layers(
     dropout: float,
     training: bool,
     bidirectional: bool,
+    lengths: _Lengths,
+    reset: Tensor | None,
+    settings: _Settings,
 ) -> tuple[Any, Tensor, Tensor]:
     flags = {
         "bias": bias,
@@ -141,16 +206,41 @@ def _layers(
     if num_layers <= 0:
         raise ValueError("num_layers must be greater than zero")
     _checks.check_probability("dropout", dropout)
+    flat, norm = _as_list("weights", weights), _options.as_norm(settings.layer_norm)
+    sizes = _validation.infer_sizes(kind, flat, bias, num_layers * (1 + bidirectional), norm=norm)
+    options = _options.as_options(kind, sizes[2], settings)
+    description = (kind, *sizes, num_layers, bias, bidirectional, batch_first, False, options)
+    random = (settings.zoneout, settings.recurrent_dropout) if training else (0.0, 0.0)
+    request = _options.Request(lengths, reset, *random)
+    return _ops.recurrent(
+        description, input, h, c, flat, dropout if training else 0.0, None, request
+    )
+
+
+def _as_list(name: str, weights: Any) -> list[Tensor]:
     if isinstance(weights, Tensor) or not hasattr(weights, "__iter__"):
-        raise TypeError(f"weights must be a sequence of tensors, got {type(weights).__name__}")
-    flat = list(weights)
-    sizes = _validation.infer_sizes(kind, flat, bias, num_layers * (1 + bidirectional))
-    description = (kind, *sizes, num_layers, bias, bidirectional, batch_first, False)
-    return _ops.recurrent(description, input, h, c, flat, dropout if training else 0.0)
+        raise TypeError(f"{name} must be a sequence of tensors, got {type(weights).__name__}")
+    return list(weights)
 
 
 def _step(
-    kind: int, input: Tensor, h: Tensor | None, c: Tensor | None, weights: list[Any]
+    kind: int,
+    input: Tensor,
+    h: Tensor | None,
+    c: Tensor | None,
+    weights: list[Any],
+    reset: Tensor | None,
+    training: bool,
+    settings: tuple[Any, ...],
 ) -> tuple[None, Tensor, Tensor]:
-    input_size, hidden_size, _ = _validation.infer_sizes(kind, weights[:2], False, 1, True)
-    return _ops.step(kind, input_size, hidden_size, input, h, c, weights)
+    sizes = _validation.infer_sizes(kind, weights[:2], False, 1, True)[:2]
+    if reset is None and len(weights) == 4 and settings == _DEFAULTS:
+        return _ops.step(kind, *sizes, input, h, c, weights)
+    _checks.check_flag("training", training)
+    options = _options.as_options(kind, 0, _Settings(*settings))
+    if len(weights) != 4 + 2 * options.norm:
+        raise RuntimeError(
+            f"norm_weights must hold {2 * options.norm} tensors, got {len(weights) - 4}"
+        )
+    request = _options.Request(None, reset, options.zoneout if training else 0.0)
+    return _ops.step(kind, *sizes, input, h, c, weights, None, options, request)

@@ -1,52 +1,136 @@
-"""LSTMCell, GRUCell and RNNCell. What _layers.py says of attributes holds here too."""
+"""LSTMCell, GRUCell and RNNCell."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from recurra._spec.recurrence import GRU, LSTM
+from recurra._spec.recurrence import GRU, LSTM, RNN_TANH
+from recurra.nn._options import WithOptions
 from recurra.nn._tracing import is_traced, trace
+from recurra.ops.cell_options import Settings
 from recurra.ops.recurrence import step
 from recurra.ops.validation import rnn_kind, split_state
 
 
-def _run(
-    module: torch.nn.RNNCellBase, kind: int, input: Tensor, h: Tensor | None, c: Tensor | None
-) -> tuple[None, Tensor, Tensor]:
-    own = module._parameters  # Module.__getattr__ takes half a microsecond for each
-    try:
-        weights = [own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]]
-    except KeyError:  # parametrized, pruned or replaced by a plain tensor
-        weights = [module.weight_ih, module.weight_hh, module.bias_ih, module.bias_hh]  # type: ignore[list-item]
-    return step(kind, module.input_size, module.hidden_size, input, h, c, weights, module)
+class _Cell(WithOptions, torch.nn.RNNCellBase):
+    def _suffixes(self) -> list[str]:
+        return [""]
+
+    def _run(
+        self, kind: int, input: Tensor, h: Tensor | None, c: Tensor | None, reset: Tensor | None
+    ) -> tuple[None, Tensor, Tensor]:
+        own = self._parameters  # Module.__getattr__ takes half a microsecond for each
+        try:
+            weights = [own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]]
+        except KeyError:  # parametrized, pruned or replaced by a plain tensor
+            weights = [self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh]  # type: ignore[list-item]
+        if reset is None and not self._has_options:
+            return step(kind, self.input_size, self.hidden_size, input, h, c, weights, self)
+        if self.recurrent_dropout:
+            raise ValueError(
+                "recurrent_dropout has one mask for a sequence, so a cell cannot take it"
+            )
+        options, norms, request = self._asked(kind, None, reset)
+        sizes = (self.input_size, self.hidden_size)
+        return step(kind, *sizes, input, h, c, [*weights, *norms], self, options, request)
 
 
-class LSTMCell(torch.nn.LSTMCell):
-    """`torch.nn.LSTMCell` on fused kernels, with the same arguments, parameters and results."""
+class LSTMCell(_Cell, torch.nn.LSTMCell):
+    """`torch.nn.LSTMCell` on fused kernels, with the same arguments, parameters and results.
+
+    The keyword-only arguments, and its call's `reset`, are those of `LSTM`.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        cell_clip: float | None = None,
+        layer_norm: str | None = None,
+        layer_norm_eps: float = 1e-5,
+        output_tanh: bool = True,
+        zoneout: float = 0.0,
+    ) -> None:
+        torch.nn.LSTMCell.__init__(self, input_size, hidden_size, bias, device, dtype)
+        self._set_up(
+            LSTM, Settings(cell_clip, None, layer_norm, layer_norm_eps, output_tanh, zoneout)
+        )
 
     def forward(
-        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, *, reset: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        if is_traced(input):
-            return trace(self, torch.nn.LSTMCell, input, hx)  # type: ignore[no-any-return]
+        if (
+            is_traced(input)
+            and (found := trace(self, torch.nn.LSTMCell, input, hx, reset=reset)) is not None
+        ):
+            return found  # type: ignore[no-any-return]
         h, c = split_state(hx)
-        return _run(self, LSTM, input, h, c)[1:]
+        return self._run(LSTM, input, h, c, reset)[1:]
 
 
-class GRUCell(torch.nn.GRUCell):
-    """`torch.nn.GRUCell` on fused kernels, with the same arguments, parameters and results."""
+class GRUCell(_Cell, torch.nn.GRUCell):
+    """`torch.nn.GRUCell` on fused kernels, with the same arguments, parameters and results.
 
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        if is_traced(input):
-            return trace(self, torch.nn.GRUCell, input, hx)  # type: ignore[no-any-return]
-        return _run(self, GRU, input, hx, None)[1]
+    `zoneout`, and its call's `reset`, are those of `LSTM`.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        zoneout: float = 0.0,
+    ) -> None:
+        torch.nn.GRUCell.__init__(self, input_size, hidden_size, bias, device, dtype)
+        self._set_up(GRU, Settings(zoneout=zoneout))
+
+    def forward(
+        self, input: Tensor, hx: Tensor | None = None, *, reset: Tensor | None = None
+    ) -> Tensor:
+        if (
+            is_traced(input)
+            and (found := trace(self, torch.nn.GRUCell, input, hx, reset=reset)) is not None
+        ):
+            return found  # type: ignore[no-any-return]
+        return self._run(GRU, input, hx, None, reset)[1]
 
 
-class RNNCell(torch.nn.RNNCell):
-    """`torch.nn.RNNCell` on fused kernels, with the same arguments, parameters and results."""
+class RNNCell(_Cell, torch.nn.RNNCell):
+    """`torch.nn.RNNCell` on fused kernels, with the same arguments, parameters and results.
 
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        if is_traced(input):
-            return trace(self, torch.nn.RNNCell, input, hx)  # type: ignore[no-any-return]
-        return _run(self, rnn_kind(self.nonlinearity, RuntimeError), input, hx, None)[1]
+    `zoneout`, and its call's `reset`, are those of `LSTM`.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        zoneout: float = 0.0,
+    ) -> None:
+        torch.nn.RNNCell.__init__(self, input_size, hidden_size, bias, nonlinearity, device, dtype)
+        self._set_up(RNN_TANH, Settings(zoneout=zoneout))
+
+    def forward(
+        self, input: Tensor, hx: Tensor | None = None, *, reset: Tensor | None = None
+    ) -> Tensor:
+        if (
+            is_traced(input)
+            and (found := trace(self, torch.nn.RNNCell, input, hx, reset=reset)) is not None
+        ):
+            return found  # type: ignore[no-any-return]
+        return self._run(rnn_kind(self.nonlinearity, RuntimeError), input, hx, None, reset)[1]

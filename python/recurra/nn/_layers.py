@@ -1,11 +1,8 @@
-"""LSTM, GRU and RNN.
-
-`convert` changes the class of a live module and runs no constructor, and pickles hold no more than
-torch's attributes. So any attribute added here needs a default on the class.
-"""
+"""LSTM, GRU and RNN."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from operator import is_
 from typing import Any, TypeVar
 
@@ -14,61 +11,131 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra._spec.recurrence import KINDS
+from recurra._spec.recurrence import KINDS, PLAIN
+from recurra.nn._options import WithOptions
 from recurra.nn._tracing import is_traced, trace
+from recurra.ops.cell_options import Settings
 from recurra.ops.recurrence import recurrent
 from recurra.ops.validation import split_state
 
 Input = TypeVar("Input", Tensor, PackedSequence)
+Lengths = Tensor | Sequence[int] | None
 
 
-def _run(
-    module: torch.nn.RNNBase, input: Any, h: Tensor | None, c: Tensor | None
-) -> tuple[Any, Tensor, Tensor]:
-    # torch's own search for replaced weights takes microseconds; usually none has been.
-    registered = map(module._parameters.get, module._flat_weights_names)
-    if is_dynamo_compiling() or not all(map(is_, registered, module._flat_weights)):
-        module._update_flat_weights()
-    description = (
-        KINDS[module.mode],
-        module.input_size,
-        module.hidden_size,
-        module.proj_size,
-        module.num_layers,
-        module.bias,
-        module.bidirectional,
-        module.batch_first,
-        False,
-    )
-    dropout = module.dropout if module.training else 0.0
-    return recurrent(description, input, h, c, module._flat_weights, dropout, module)
+class _Layers(WithOptions, torch.nn.RNNBase):
+    def _suffixes(self) -> list[str]:
+        directions = ("", "_reverse") if self.bidirectional else ("",)
+        return [f"_l{layer}{end}" for layer in range(self.num_layers) for end in directions]
+
+    def _run(
+        self, input: Any, h: Tensor | None, c: Tensor | None, lengths: Lengths, reset: Tensor | None
+    ) -> tuple[Any, Tensor, Tensor]:
+        # torch's own search for replaced weights takes microseconds; usually none has been.
+        registered = map(self._parameters.get, self._flat_weights_names)
+        if is_dynamo_compiling() or not all(map(is_, registered, self._flat_weights)):
+            self._update_flat_weights()
+        kind, weights, options, request = KINDS[self.mode], self._flat_weights, PLAIN, None
+        if self._has_options or lengths is not None or reset is not None:
+            options, norms, request = self._asked(kind, lengths, reset)
+            weights = [*weights, *norms]
+        description = (
+            kind,
+            self.input_size,
+            self.hidden_size,
+            self.proj_size,
+            self.num_layers,
+            self.bias,
+            self.bidirectional,
+            self.batch_first,
+            False,
+            options,
+        )
+        dropout = self.dropout if self.training else 0.0
+        return recurrent(description, input, h, c, weights, dropout, self, request)
 
 
-class LSTM(torch.nn.LSTM):
-    """`torch.nn.LSTM` on fused kernels, with the same arguments, parameters and results."""
+class LSTM(_Layers, torch.nn.LSTM):
+    """`torch.nn.LSTM` on fused kernels, with the same arguments, parameters and results.
+
+    Args:
+        cell_clip, proj_clip: c, and the projected h, are clamped to plus or minus these.
+        layer_norm: "per_gate" normalises each gate's sum by itself. "joint" normalises the four
+            together, and also c. Both add gains and biases as parameters.
+        layer_norm_eps: joins a norm's variance.
+        output_tanh: if false, h = o * c.
+        zoneout: the probability that a unit of the state keeps its old value.
+        recurrent_dropout: acts on h where it enters W_hh, with one mask for each sequence.
+
+    A call also takes `lengths`, of the sequences in a padded batch, and `reset`, which is true for
+    each token before which the state is zeroed.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        cell_clip: float | None = None,
+        proj_clip: float | None = None,
+        layer_norm: str | None = None,
+        layer_norm_eps: float = 1e-5,
+        output_tanh: bool = True,
+        zoneout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        own = (cell_clip, proj_clip, layer_norm, layer_norm_eps, output_tanh)
+        self._set_up(KINDS[self.mode], Settings(*own, zoneout, recurrent_dropout))
 
     def forward(
-        self, input: Input, hx: tuple[Tensor, Tensor] | None = None
+        self,
+        input: Input,
+        hx: tuple[Tensor, Tensor] | None = None,
+        *,
+        lengths: Lengths = None,
+        reset: Tensor | None = None,
     ) -> tuple[Input, tuple[Tensor, Tensor]]:
-        if is_traced(input):
-            return trace(self, torch.nn.LSTM, input, hx)  # type: ignore[no-any-return]
-        output, h, c = _run(self, input, *split_state(hx))
+        if (
+            is_traced(input)
+            and (found := trace(self, torch.nn.LSTM, input, hx, lengths=lengths, reset=reset))
+            is not None
+        ):
+            return found  # type: ignore[no-any-return]
+        output, h, c = self._run(input, *split_state(hx), lengths, reset)
         return output, (h, c)
 
 
-class GRU(torch.nn.GRU):
-    """`torch.nn.GRU` on fused kernels, with the same arguments, parameters and results."""
+class _WithoutCell(_Layers):
+    def __init__(
+        self, *args: Any, zoneout: float = 0.0, recurrent_dropout: float = 0.0, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        settings = Settings(zoneout=zoneout, recurrent_dropout=recurrent_dropout)
+        self._set_up(KINDS[self.mode], settings)
 
-    def forward(self, input: Input, hx: Tensor | None = None) -> tuple[Input, Tensor]:
+    def forward(
+        self,
+        input: Input,
+        hx: Tensor | None = None,
+        *,
+        lengths: Lengths = None,
+        reset: Tensor | None = None,
+    ) -> tuple[Input, Tensor]:
         if is_traced(input):
-            return trace(self, torch.nn.GRU, input, hx)  # type: ignore[no-any-return]
-        return _run(self, input, hx, None)[:2]
+            stock = torch.nn.GRU if self.mode == "GRU" else torch.nn.RNN
+            if (found := trace(self, stock, input, hx, lengths=lengths, reset=reset)) is not None:
+                return found  # type: ignore[no-any-return]
+        return self._run(input, hx, None, lengths, reset)[:2]
 
 
-class RNN(torch.nn.RNN):
-    """`torch.nn.RNN` on fused kernels, with the same arguments, parameters and results."""
+class GRU(_WithoutCell, torch.nn.GRU):
+    """`torch.nn.GRU` on fused kernels, with the same arguments, parameters and results.
 
-    def forward(self, input: Input, hx: Tensor | None = None) -> tuple[Input, Tensor]:
-        if is_traced(input):
-            return trace(self, torch.nn.RNN, input, hx)  # type: ignore[no-any-return]
-        return _run(self, input, hx, None)[:2]
+    It takes `zoneout` and `recurrent_dropout`, and its call `lengths` and `reset`, as `LSTM` does.
+    """
+
+
+class RNN(_WithoutCell, torch.nn.RNN):
+    """`torch.nn.RNN` on fused kernels, with the same arguments, parameters and results.
+
+    It takes `zoneout` and `recurrent_dropout`, and its call `lengths` and `reset`, as `LSTM` does.
+    """

@@ -13,9 +13,15 @@ def is_traced(input: object) -> bool:
     return isinstance(input, Proxy) or (not is_dynamo_compiling() and torch._C._is_tracing())
 
 
-def trace(module: torch.nn.Module, stock: type[torch.nn.Module], input: Any, *rest: Any) -> Any:
-    """torch.jit.trace gets torch's own op, which holds for any length. torch.fx keeps only
-    torch.nn's modules whole, so it is given the call as one node; hooks it has traced already."""
+def trace(
+    module: torch.nn.Module, stock: type[torch.nn.Module], input: Any, *rest: Any, **own: Any
+) -> Any:
+    """torch.jit.trace gets torch's own op, which holds for any length; or None, if the call has
+    options. torch.fx keeps only torch.nn's modules whole, so it is given the call as one node; hooks
+    it has traced already."""
+    own = {name: value for name, value in own.items() if value is not None}
     if isinstance(input, Proxy):
-        return input.tracer.create_proxy("call_method", "forward", (module, input, *rest), {})
+        return input.tracer.create_proxy("call_method", "forward", (module, input, *rest), own)
+    if own or getattr(module, "_changed", dict)():
+        return None
     return stock.forward(module, input, *rest)

@@ -10,7 +10,7 @@ from torch import Tensor
 from recurra._spec.attention import Inputs, Options
 from recurra.native.attention import try_forward
 from recurra.ops import attention_validation as validation
-from recurra.ops import differentiable, routing, sdpa
+from recurra.ops import choice, differentiable, routing, sdpa
 from recurra.ops.attention_call import Attention
 from recurra.ops.autocast import autocast_dtype, cast
 from recurra.ops.routing import may_go_direct, needs_gradient
@@ -71,22 +71,34 @@ def attend(
 def _run(options: Options, inputs: Inputs, owner: object) -> tuple[Tensor, Any]:
     inputs = validation.as_inputs(options, inputs)
     route = routing.choose(inputs, inputs.query)
-    if not (route.forced or route.reason) and sdpa.is_faster(options, inputs):
-        routing.announce(owner, routing.Route("sdpa"))
-        return sdpa.attend(options, inputs), None
+    may_hand_over = not (route.forced or route.reason) and sdpa.can_run(options, inputs)
+    if route.backend == "triton" and not routing.is_captured():
+        if not Attention(options, False).is_empty(inputs):
+            route = choice.trials("attention").choose(
+                route, options, inputs, needs_gradient(inputs), may_hand_over
+            )
+    elif may_hand_over and sdpa.is_faster(inputs):
+        route = routing.Route("sdpa")
     routing.announce(owner, route)
-    if options.dropout_p and inputs.seed is None:
+    if options.dropout_p and inputs.seed is None and route.backend != "sdpa":
         seed = torch.randint(2**31, (2,), device=inputs.query.device)
         inputs = Inputs(*inputs[:-1], seed)
-    call = Attention(options, _keeps_scores(options, inputs))
+    return run_on(route, options, inputs)
+
+
+def run_on(route: routing.Route, options: Options, inputs: Inputs) -> tuple[Tensor, Any]:
+    """Takes validated inputs."""
+    if route.backend == "sdpa":
+        return sdpa.attend(options, inputs), None
+    call = Attention(options, keeps_scores(options, inputs, inputs.query.is_cuda))
     context, weights = differentiable.run(route, call, inputs)
     return context, weights
 
 
-def _keeps_scores(options: Options, inputs: Inputs) -> bool:
+def keeps_scores(options: Options, inputs: Inputs, on_gpu: bool) -> bool:
     if options.need_weights:
         return True
-    if inputs.weight is None and inputs.query.is_cuda:  # tensor cores are quicker than memory
+    if inputs.weight is None and on_gpu:  # tensor cores are quicker than memory
         return False
     limit = _KEPT_WIDTHS * inputs.query.shape[-1]
     narrow = options.window >= 0 and routing.is_known(2 * options.window < limit)

@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from recurra._spec.attention import Inputs, Options, new_like, new_reserve
-from recurra.ops import attention_validation, library
+from recurra.ops import attention_validation, choice, library
 from recurra.ops.differentiable import Call, Tensors
+from recurra.ops.routing import Route
 from recurra.reference import attention as reference
 
 
@@ -28,17 +29,25 @@ class Attention(Call):
     def reference(self, tensors: Tensors) -> Tensors:
         return reference.forward(self.options, Inputs(*tensors))
 
-    def forward(self, launchers: Any, tensors: Tensors, save: bool) -> Any:
-        return launchers.forward(self.options, Inputs(*tensors), save, self.keep_scores)
+    def forward(self, route: Route, tensors: Tensors, save: bool) -> Any:
+        return self.launchers(route).forward(self.options, Inputs(*tensors), save, self.keep_scores)
 
     def backward(
-        self, launchers: Any, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
+        self, route: Route, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
     ) -> Tensors:
-        grads = launchers.backward(self.options, Inputs(*tensors), reserve, incoming, needs)
+        grads = self.launchers(route).backward(
+            self.options, Inputs(*tensors), reserve, incoming, needs
+        )
         for index in (3, 4):  # the weight and the bias
             if needs[index]:
                 grads[index] = grads[index].sum_to_size(tensors[index].shape).to(tensors[index])
         return *grads, None, None, None
+
+    def refine(self, route: Route, tensors: Tensors, train: bool) -> Route:
+        chosen: Route = choice.trials("attention").choose(
+            route, self.options, Inputs(*tensors), train, False
+        )
+        return chosen
 
     def arguments(self, tensors: Tensors) -> Sequence[Any]:
         return *tensors, *self.options, self.keep_scores

@@ -7,7 +7,7 @@ dispatcher's time. Captured calls use the ops that library.py registers. Both sh
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -19,6 +19,7 @@ from recurra.ops.routing import Route
 
 # Arguments, results or gradients; an absent one is None.
 Tensors = Sequence[Any]
+Reference = Callable[[Tensors], Tensors]
 
 
 class Call:
@@ -38,17 +39,24 @@ class Call:
     def reference(self, tensors: Tensors) -> Tensors:
         raise NotImplementedError
 
-    def forward(self, launchers: Any, tensors: Tensors, save: bool) -> tuple[Tensors, Any]:
+    def forward(self, route: Route, tensors: Tensors, save: bool) -> tuple[Tensors, Any]:
         """The results and, if `save`, the reserve."""
         raise NotImplementedError
 
     def backward(
-        self, launchers: Any, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
+        self, route: Route, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
     ) -> Tensors:
         """The gradient of each tensor that needs one, from those of the results."""
         raise NotImplementedError
 
+    def launchers(self, route: Route) -> Any:
+        return launchers(route.backend, self.FAMILY)
+
     # The rest is for the registered ops.
+
+    def refine(self, route: Route, tensors: Tensors, train: bool) -> Route:
+        """From Triton as a whole to the fastest kernel that is right on this card."""
+        raise NotImplementedError
 
     def arguments(self, tensors: Tensors) -> Sequence[Any]:
         raise NotImplementedError
@@ -100,7 +108,7 @@ def run(route: Route, call: Call, tensors: Tensors) -> Tensors:
     check_storage(call, tensors)
     if save:
         return _Eager.apply((route, call), *tensors)  # type: ignore[no-any-return]
-    return call.forward(launchers(route.backend, call.FAMILY), tensors, False)[0]
+    return call.forward(route, tensors, False)[0]
 
 
 def only_present(call: Call, parts: Tensors) -> Tensors:
@@ -118,11 +126,10 @@ def gradients(ctx: Any, incoming: Tensors) -> Tensors:
     if reason and route.forced:
         raise routing.refusal(route.backend, reason)
     if reason or reserve is None:
-        return reference_gradients(call, tensors, incoming, needs)
+        return reference_gradients(call.reference, tensors, incoming, needs)
     if not routing.is_captured():
         check_storage(call, tensors)
-        own = launchers(route.backend, call.FAMILY)
-        return call.backward(own, tensors, reserve, incoming, needs)  # type: ignore[no-any-return]
+        return call.backward(route, tensors, reserve, incoming, needs)  # type: ignore[no-any-return]
     op = getattr(torch.ops.recurra, f"{call.OP}_backward")
     return _spread(op(reserve, incoming, needs, *call.arguments(tensors)), needs)
 
@@ -133,7 +140,7 @@ def _spread(found: Tensors, needs: Sequence[bool]) -> Tensors:
 
 
 def reference_gradients(
-    call: Call, tensors: Tensors, incoming: Tensors, needs: Sequence[bool]
+    reference: Reference, tensors: Tensors, incoming: Tensors, needs: Sequence[bool]
 ) -> Tensors:
     """Runs the call again on the reference, whose gradients can themselves be differentiated."""
     create_graph = torch.is_grad_enabled()
@@ -141,7 +148,7 @@ def reference_gradients(
         # Aliases keep apart the arguments that are one tensor, or were computed from each other.
         tensors = [t.view_as(t) if needed else t for t, needed in zip(tensors, needs, strict=True)]
         outputs, grads = [], []
-        for output, grad in zip(call.reference(tensors), incoming, strict=True):
+        for output, grad in zip(reference(tensors), incoming, strict=True):
             if output is not None and output.requires_grad and grad is not None:
                 outputs.append(output)
                 grads.append(grad)
@@ -154,11 +161,36 @@ def reference_gradients(
     return _spread(found, needs)
 
 
+def twice_differentiable(reference: Reference, results: Tensors, tensors: Tensors) -> Tensors:
+    """For the results of one of torch's fused ops, whose backward pass has no derivative. In a double
+    backward pass the reference steps in."""
+    if not routing.needs_gradient(results) or routing.is_captured():
+        return results
+    return _Twice.apply((reference, len(results)), *results, *tensors)  # type: ignore[no-any-return]
+
+
+class _Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, how: tuple[Reference, int], *tensors: Any) -> Any:
+        ctx.reference, count = how
+        ctx.save_for_backward(*tensors[count:])
+        ctx.set_materialize_grads(False)
+        return tuple(None if result is None else result.detach() for result in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        needs = ctx.needs_input_grad[1 + len(incoming) :]
+        if not torch.is_grad_enabled():
+            return None, *incoming, *[None] * len(needs)
+        found = reference_gradients(ctx.reference, ctx.saved_tensors, incoming, needs)
+        return None, *[None] * len(incoming), *found
+
+
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, how: tuple[Route, Call], *tensors: Any) -> Any:
         ctx.route, ctx.call = route, call = how
-        results, reserve = call.forward(launchers(route.backend, call.FAMILY), tensors, True)
+        results, reserve = call.forward(route, tensors, True)
         ctx.save_for_backward(reserve, *tensors)
         ctx.set_materialize_grads(False)
         return tuple(results)

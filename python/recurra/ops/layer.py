@@ -1,4 +1,4 @@
-"""One recurrent layer as a call: its tensors are (input, h0, c0, *weights, batch_sizes)."""
+"""One recurrent layer as a call: its tensors are (input, h0, c0, *weights, *extras)."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from recurra._spec import compute_dtype
-from recurra._spec.recurrence import KINDS, Result, Spec
-from recurra.ops import differentiable, library, routing, validation
+from recurra._spec.recurrence import KINDS, Extras, Options, Result, Spec
+from recurra.ops import cell_options, choice, differentiable, library, routing, validation
 from recurra.ops.differentiable import Call, Tensors
 from recurra.ops.routing import Route
 from recurra.reference import recurrence as reference
+
+_EXTRAS = len(Extras._fields)
 
 
 def run(
@@ -23,72 +25,96 @@ def run(
     h0: Tensor | None,
     c0: Tensor | None,
     weights: Sequence[Tensor],
-    batch_sizes: Tensor | None,
+    extras: Extras,
 ) -> Result:
     """Takes validated arguments in one of the forms that `Spec` describes."""
-    output, h, c = differentiable.run(route, _Layer(spec), (input, h0, c0, *weights, batch_sizes))
+    call = _Layer(spec) if extras.batch_sizes is None else _PackedLayer(spec)
+    output, h, c = differentiable.run(route, call, (input, h0, c0, *weights, *extras))
     return output, h, c
 
 
-def _grouped(tensors: Tensors) -> tuple[Tensor, Any, Any, list[Tensor], Any]:
-    return tensors[0], tensors[1], tensors[2], list(tensors[3:-1]), tensors[-1]
+def grouped(tensors: Tensors) -> tuple[Tensor, Any, Any, list[Tensor], Extras]:
+    weights, extras = list(tensors[3:-_EXTRAS]), Extras(*tensors[-_EXTRAS:])
+    return tensors[0], tensors[1], tensors[2], weights, extras
 
 
 class _Layer(Call):
     OP, FAMILY = "recurrent_layer", "recurrence"
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+    def __init__(self, spec: Spec, is_op: bool = False) -> None:
+        self.spec, self.is_op = spec, is_op
 
     def names(self) -> Sequence[str]:
         weights = (name for name, _ in self.spec.weight_shapes())
-        return ["input", "hx", "hx", *weights, "batch_sizes"]
+        return ["input", "hx", "hx", *weights, *Extras._fields]
 
     def is_empty(self, tensors: Tensors) -> bool:
         return bool(tensors[0].numel() == 0 or self.spec.hidden_size == 0)
 
     def reference(self, tensors: Tensors) -> Tensors:
-        return reference.forward(self.spec, *_grouped(tensors))
+        return reference.forward(self.spec, *grouped(tensors))
 
-    def forward(self, launchers: Any, tensors: Tensors, save: bool) -> Any:
-        return launchers.forward(self.spec, *_grouped(tensors), save)
+    def forward(self, route: Route, tensors: Tensors, save: bool) -> Any:
+        parts, reserve = grouped(tensors), self.new_reserve(tensors) if save else None
+        # The kernels leave gaps in such a reserve, and all that an op returns must be defined.
+        if (
+            reserve is not None
+            and self.is_op
+            and (self.spec.options.norm or parts[4].lengths is not None)
+        ):
+            reserve.zero_()
+        return self.launchers(route).forward(route.strategy, self.spec, *parts, reserve), reserve
 
     def backward(
-        self, launchers: Any, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
+        self, route: Route, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
     ) -> Tensors:
-        input, _, _, weights, batch_sizes = _grouped(tensors)
-        rest = (reserve, incoming, needs[:-1])
-        return *launchers.backward(self.spec, input, weights, batch_sizes, *rest), None
+        input, _, _, weights, extras = grouped(tensors)
+        found = self.launchers(route).backward(
+            route.strategy, self.spec, input, weights, extras, reserve, incoming, needs[:-_EXTRAS]
+        )
+        return *found, *[None] * _EXTRAS
+
+    def refine(self, route: Route, tensors: Tensors, train: bool) -> Route:
+        input, _, _, _, extras = grouped(tensors)
+        chosen: Route = choice.trials("recurrence").choose(route, self.spec, input, extras, train)
+        return chosen
 
     def arguments(self, tensors: Tensors) -> Sequence[Any]:
-        spec = self.spec
-        return *_grouped(tensors), spec.cell.mode, bool(spec.bias), bool(spec.bidirectional)
+        spec, (input, h0, c0, weights, extras) = self.spec, grouped(tensors)
+        layer = (spec.cell.mode, bool(spec.bias), bool(spec.bidirectional))
+        return input, h0, c0, weights, extras[0], *layer, *extras[1:], *spec.options
 
     @classmethod
     def parse(cls, *arguments: Any) -> tuple[Call, Tensors]:
         """A 2-D input without batch_sizes is a single step."""
-        input, h0, c0, weights, batch_sizes, cell, bias, bidirectional = arguments
+        input, h0, c0, weights, batch_sizes, cell, bias, bidirectional = arguments[:8]
+        extras, options = Extras(batch_sizes, *arguments[8:12]), Options(*arguments[12:])
         if cell not in KINDS:
             raise ValueError(f"cell must be one of {', '.join(KINDS)}; got {cell!r}")
+        if (batch_sizes is None) != (cls is _Layer):
+            raise ValueError("batch_sizes belongs to recurra::packed_layer, and to no other op")
         step = input.dim() == 2 and batch_sizes is None
         if input.dim() < 2 or (step and bidirectional):
             raise ValueError(f"input of this layer cannot have {input.dim()} dimensions")
-        sizes = validation.infer_sizes(KINDS[cell], weights, bias, 1 + bidirectional, step)
-        spec = Spec(KINDS[cell], *sizes, 1, bias, bidirectional, False, step)
+        kind, count = KINDS[cell], 1 + bidirectional
+        sizes = validation.infer_sizes(kind, weights, bias, count, step, options.norm)
+        spec = Spec(kind, *sizes, 1, bias, bidirectional, False, step, options)
         if c0 is not None and not spec.cell.has_c:
             raise ValueError(f"c0 must be None for {cell}")
         if step and spec.proj_size:
             raise ValueError("weights of a single step cannot include a projection")
-        return cls(spec), (input, h0, c0, *weights, batch_sizes)
+        return cls(spec, True), (input, h0, c0, *weights, *extras)
 
     def validate(self, tensors: Tensors) -> None:
-        validation.check_call(self.spec, *_grouped(tensors))
+        input, h0, c0, weights, extras = grouped(tensors)
+        validation.check_call(self.spec, input, h0, c0, weights, extras.batch_sizes)
+        cell_options.check_op(self.spec, input, extras)
 
     def present(self) -> Sequence[bool]:
         return not self.spec.single_step, True, self.spec.cell.has_c
 
     def new_results(self, tensors: Tensors) -> Tensors:
-        spec, (input, h0, _, _, batch_sizes) = self.spec, _grouped(tensors)
+        spec, (input, h0, _, _, (batch_sizes, *_)) = self.spec, grouped(tensors)
         batch: Any
         if batch_sizes is None or routing.has_values(batch_sizes):
             batch = spec.batch_size(input, batch_sizes)
@@ -107,11 +133,18 @@ class _Layer(Call):
         return input.new_empty(self.spec.reserve_shape(input), dtype=compute_dtype(input.dtype))
 
 
-library.register(
-    _Layer,
+class _PackedLayer(_Layer):
+    """An op of its own, because a CUDA graph would freeze the values of batch_sizes."""
+
+    OP = "packed_layer"
+
+
+_SCHEMA = (
     "Tensor input, Tensor? h0, Tensor? c0, Tensor[] weights, Tensor? batch_sizes, "
-    "str cell, bool bias, bool bidirectional",
+    "str cell, bool bias, bool bidirectional, "
+    "Tensor? lengths, Tensor? reset, Tensor? dropout_mask, Tensor? zoneout_mask, "
+    "float? cell_clip, float? proj_clip, int norm, float eps, bool output_tanh, float zoneout",
     "(Tensor, Tensor, Tensor, Tensor)",
-    # The values of batch_sizes become launch arguments, which a CUDA graph would freeze.
-    tags=(torch.Tag.cudagraph_unsafe,),
 )
+library.register(_Layer, *_SCHEMA)
+library.register(_PackedLayer, *_SCHEMA, tags=(torch.Tag.cudagraph_unsafe,))

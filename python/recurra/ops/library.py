@@ -17,13 +17,14 @@ import torch
 from torch import Tensor
 
 from recurra.ops import routing
+from recurra.ops.apart import run_apart
 from recurra.ops.differentiable import (
     Call,
     Tensors,
     check_storage,
     gradients,
-    launchers,
     only_present,
+    reference_gradients,
 )
 from recurra.ops.routing import Route
 
@@ -43,11 +44,16 @@ def register(kind: type[Call], arguments: str, results: str, tags: Sequence[Any]
     torch.library.register_fake(backward, partial(_backward_fake, kind))
 
 
-def _validated(kind: type[Call], arguments: Sequence[Any]) -> tuple[Call, Tensors, Route]:
+def _validated(
+    kind: type[Call], arguments: Sequence[Any], train: bool
+) -> tuple[Call, Tensors, Route]:
     call, tensors = kind.parse(*arguments)
     call.validate(tensors)
     check_storage(call, tensors)
-    return call, tensors, routing.choose((), tensors[0])
+    route = routing.choose((), tensors[0])
+    if route.backend == "triton" and not call.is_empty(tensors):
+        route = call.refine(route, tensors, train)
+    return call, tensors, route
 
 
 def _filled(like: Tensor, parts: Tensors) -> tuple[Tensor, ...]:
@@ -70,10 +76,10 @@ def _on_reference(route: Route, call: Call, tensors: Tensors, save: bool) -> tup
 
 
 def _forward(kind: type[Call], save: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    call, tensors, route = _validated(kind, arguments)
+    call, tensors, route = _validated(kind, arguments, save)
     if route.backend == "reference" or call.is_empty(tensors):
         return _on_reference(route, call, tensors, save)
-    results, reserve = call.forward(launchers(route.backend, call.FAMILY), tensors, save)
+    results, reserve = call.forward(route, tensors, save)
     return _filled(tensors[0], [*results, reserve])
 
 
@@ -91,7 +97,7 @@ def _matches(tensor: Tensor, like: Tensor | None) -> bool:
 def _backward(
     kind: type[Call], reserve: Tensor, incoming: Tensors, needs: Sequence[bool], *arguments: Any
 ) -> list[Tensor]:
-    call, tensors, route = _validated(kind, arguments)
+    call, tensors, route = _validated(kind, arguments, True)
     can = [tensor is not None and tensor.is_floating_point() for tensor in tensors]
     if len(needs) != len(can) or any(map(bool.__gt__, needs, can)):
         raise ValueError(f"needs must have a flag for each of {', '.join(call.names())} given")
@@ -106,9 +112,24 @@ def _backward(
     if call.is_empty(tensors) or all(grad is None for grad in incoming):
         return [g.zero_() for g in _backward_fake(kind, reserve, incoming, needs, *arguments)]
     if route.backend == "reference":
-        raise RuntimeError(f"recurra::{call.OP}_backward needs a kernel backend: {route.reason}")
-    found = call.backward(launchers(route.backend, call.FAMILY), tensors, reserve, incoming, needs)
+        return _backward_on_reference(call, tensors, incoming, needs)
+    found = call.backward(route, tensors, reserve, incoming, needs)
     return [grad for grad in found if grad is not None]
+
+
+def _backward_on_reference(
+    call: Call, tensors: Tensors, incoming: Tensors, needs: Sequence[bool]
+) -> list[Tensor]:
+    """An op runs below autograd, so this goes by way of a new thread."""
+
+    def differentiate() -> Tensors:
+        leaves = [t.detach().requires_grad_() if needs[i] else t for i, t in enumerate(tensors)]
+        with torch.no_grad():
+            return reference_gradients(call.reference, leaves, incoming, needs)
+
+    found = run_apart(differentiate, tensors[0].device)
+    laid = ((call.new_gradient(i, t), found[i]) for i, t in enumerate(tensors) if needs[i])
+    return [empty.zero_() if grad is None else empty.copy_(grad) for empty, grad in laid]
 
 
 def _backward_fake(

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from recurra._spec import KERNEL_DTYPES, compute_dtype
 from recurra._spec.mix import NORMS, new_results, new_statistics, result_dtype
-from recurra.ops import checks, differentiable, library, routing
+from recurra.ops import checks, choice, differentiable, library, routing
 from recurra.ops.differentiable import Call, Tensors
+from recurra.ops.routing import Route
 from recurra.reference import mix as reference
 
 
@@ -92,12 +93,15 @@ def mix(
         return ()
     tensors = (matrix, None if mask is None else mask.bool(), *layers)
     route = routing.choose(tensors, matrix)
+    call = Mix(norm, len(layers), matrix.shape[1])
+    if route.backend == "triton" and not (routing.is_captured() or call.is_empty(tensors)):
+        route = call.refine(route, tensors, routing.needs_gradient(tensors))
     routing.announce(owner, route)
-    results = differentiable.run(route, _Mix(norm, len(layers), matrix.shape[1]), tensors)
+    results = differentiable.run(route, call, tensors)
     return tuple(results) if weights.dim() == 2 else results[0]
 
 
-class _Mix(Call):
+class Mix(Call):
     OP, FAMILY = "layer_mix", "mix"
 
     def __init__(self, norm: str, sources: int, outputs: int) -> None:
@@ -112,11 +116,11 @@ class _Mix(Call):
     def reference(self, tensors: Tensors) -> Tensors:
         return reference.forward(self.norm, tensors[2:], *tensors[:2])
 
-    def forward(self, launchers: Any, tensors: Tensors, save: bool) -> Any:
-        return launchers.forward(self.norm, tensors[2:], *tensors[:2], save)
+    def forward(self, route: Route, tensors: Tensors, save: bool) -> Any:
+        return self.launchers(route).forward(self.norm, tensors[2:], *tensors[:2], save)
 
     def backward(
-        self, launchers: Any, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
+        self, route: Route, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
     ) -> Tensors:
         """An output that gets no gradient is left out, with its column of the weights."""
         weights, mask, *layers = tensors
@@ -124,13 +128,17 @@ class _Mix(Call):
         whole = len(given) == len(incoming)
         used = weights if whole else torch.stack([weights[:, j] for j in given], 1)
         grads = [t.new_empty(t.shape) if needs[i] else None for i, t in enumerate(layers, 2)]
-        grad_weights = launchers.backward(
+        grad_weights = self.launchers(route).backward(
             self.norm, layers, used, mask, reserve, [incoming[j] for j in given], grads, needs[0]
         )
         if grad_weights is not None and not whole:
             columns, zeros = iter(grad_weights.unbind(1)), weights.new_zeros(self.sources)
             grad_weights = torch.stack([zeros if g is None else next(columns) for g in incoming], 1)
         return grad_weights, None, *grads
+
+    def refine(self, route: Route, tensors: Tensors, train: bool) -> Route:
+        chosen: Route = choice.trials("mix").choose(route, self.norm, tensors, train)
+        return chosen
 
     def arguments(self, tensors: Tensors) -> Sequence[Any]:
         return list(tensors[2:]), tensors[0], tensors[1], self.norm
@@ -163,4 +171,4 @@ class _Mix(Call):
         return new_statistics(self.norm, tensors[2:], tensors[0])
 
 
-library.register(_Mix, "Tensor[] layers, Tensor weights, Tensor? mask, str norm", "Tensor[]")
+library.register(Mix, "Tensor[] layers, Tensor weights, Tensor? mask, str norm", "Tensor[]")

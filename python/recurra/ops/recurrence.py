@@ -8,12 +8,23 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra._spec.recurrence import CELLS, GRU, LSTM, Description, Result, Spec
+from recurra._spec.recurrence import (
+    CELLS,
+    GRU,
+    LSTM,
+    PLAIN,
+    Description,
+    Extras,
+    Options,
+    Result,
+    Spec,
+)
 from recurra.native.recurrence import try_forward
-from recurra.ops import layer, routing, validation
+from recurra.ops import choice, routing, stack, validation
 from recurra.ops.autocast import autocast_dtype, cast
+from recurra.ops.cell_options import Request, as_extras
 from recurra.ops.checks import check_tensor
-from recurra.ops.routing import Route, may_go_direct, needs_gradient
+from recurra.ops.routing import may_go_direct, needs_gradient
 
 
 def recurrent(
@@ -24,16 +35,18 @@ def recurrent(
     weights: list[Any],
     dropout: float = 0.0,
     owner: object = None,
+    request: Request | None = None,
 ) -> tuple[Any, Any, Any]:
     """Gives (output, h_n, c_n). `dropout` acts between layers; `owner` is the calling module."""
     # The lean path: one native call, which does its own checking and declines what it cannot take.
     if (
         may_go_direct()
         and try_forward
-        and not dropout
+        and not (dropout or (request and (request.zoneout or request.recurrent_dropout)))
         and not (is_grad_enabled() and needs_gradient((input, h0, c0, *weights)))
     ):
-        result: Result | None = try_forward(description, input, h0, c0, weights, None, None)
+        extras = request and (None, request.lengths, request.reset, None, None)
+        result: Result | None = try_forward(description, input, h0, c0, weights, extras, None)
         if result is not None:
             return result
 
@@ -45,8 +58,8 @@ def recurrent(
         dtype = _autocast_dtype(spec, input, h0 if c0 is None else c0, packed is not None)
         input, h0, c0, *weights = (cast(tensor, dtype) for tensor in (input, h0, c0, *weights))
         with torch._C._DisableAutocast():
-            return _run(spec, input, h0, c0, weights, dropout, owner, packed)
-    return _run(spec, input, h0, c0, weights, dropout, owner, packed)
+            return _run(spec, input, h0, c0, weights, dropout, owner, packed, request)
+    return _run(spec, input, h0, c0, weights, dropout, owner, packed, request)
 
 
 def _autocast_dtype(spec: Spec, input: Any, state: Any, packed: bool) -> torch.dtype | None:
@@ -71,31 +84,57 @@ def _run(
     dropout: float,
     owner: object,
     packed: PackedSequence | None,
+    request: Request | None,
 ) -> tuple[Any, Any, Any]:
     batch_sizes = None if packed is None else packed.batch_sizes
     validation.check_call(spec, input, h, c, weights, batch_sizes)
-    route = routing.choose((input, h, c, *weights), input)
-    routing.announce(owner, route)
+    extras = (
+        Extras(batch_sizes) if request is None else as_extras(spec, request, input, batch_sizes)
+    )
     output: Any
 
     if packed is not None:
-        batch = spec.batch_size(input, batch_sizes)
-        validation.check_order("sorted_indices", packed.sorted_indices, batch, input)
+        batch, order = spec.batch_size(input, batch_sizes), packed.sorted_indices
+        validation.check_order("sorted_indices", order, batch, input)
         validation.check_order("unsorted_indices", packed.unsorted_indices, batch, input)
-        h, c = _reorder(packed.sorted_indices, h, c)
-        output, h, c = _stack(route, spec, input, h, c, weights, batch_sizes, dropout)
+        h, c = _reorder(order, h, c)
+        reset, dropout_mask = _reorder(order, extras.reset, extras.dropout_mask)
+        extras = Extras(batch_sizes, None, reset, dropout_mask, extras.zoneout_mask)
+        output, h, c = _route(spec, input, h, c, weights, extras, dropout, owner)
         return PackedSequence(output, *packed[1:]), *_reorder(packed.unsorted_indices, h, c)
 
     if input.dim() == (1 if spec.single_step else 2):
         h, c = (None if state is None else state.unsqueeze(-2) for state in (h, c))
-        result = _stack(route, spec, input.unsqueeze(-2), h, c, weights, None, dropout)
+        result = _route(spec, input.unsqueeze(-2), h, c, weights, extras, dropout, owner)
         output, h, c = (None if t is None else t.squeeze(-2) for t in result)
         return output, h, c
 
     if not spec.batch_first:
-        return _stack(route, spec, input, h, c, weights, None, dropout)
-    output, h, c = _stack(route, spec, input.transpose(0, 1), h, c, weights, None, dropout)
+        return _route(spec, input, h, c, weights, extras, dropout, owner)
+    output, h, c = _route(spec, input.transpose(0, 1), h, c, weights, extras, dropout, owner)
     return output.transpose(0, 1), h, c
+
+
+def _route(
+    spec: Spec,
+    x: Tensor,
+    h: Tensor | None,
+    c: Tensor | None,
+    weights: list[Tensor],
+    extras: Extras,
+    dropout: float,
+    owner: object,
+) -> Result:
+    """Takes a time-major batch."""
+    if spec.batch_first:
+        spec = spec._replace(batch_first=False)
+    tensors = (x, h, c, *weights)
+    route = routing.choose((*tensors, *extras[1:]), x)
+    if route.backend == "triton" and not routing.is_captured() and x.numel() and spec.hidden_size:
+        train, layerwise = needs_gradient(tensors), dropout > 0 and spec.layers > 1
+        route = choice.trials("recurrence").choose(route, spec, x, extras, train, True, layerwise)
+    routing.announce(owner, route)
+    return stack.run(route, spec, x, h, c, weights, extras, dropout or None)
 
 
 def _reorder(indices: Tensor | None, h: Tensor | None, c: Tensor | None) -> tuple[Any, Any]:
@@ -103,33 +142,6 @@ def _reorder(indices: Tensor | None, h: Tensor | None, c: Tensor | None) -> tupl
         return h, c
     h, c = (None if state is None else state.index_select(1, indices) for state in (h, c))
     return h, c
-
-
-def _by_layer(state: Tensor | None, layers: int) -> list[Any]:
-    return [None] * layers if state is None else list(state.chunk(layers))
-
-
-def _stack(
-    route: Route,
-    spec: Spec,
-    x: Any,
-    h0: Tensor | None,
-    c0: Tensor | None,
-    weights: list[Tensor],
-    batch_sizes: Tensor | None,
-    dropout: float,
-) -> Result:
-    if spec.layers == 1:
-        single = spec.layer(0) if spec.batch_first else spec
-        return layer.run(route, single, x, h0, c0, weights, batch_sizes)
-    each = len(weights) // spec.layers
-    hs, cs = _by_layer(h0, spec.layers), _by_layer(c0, spec.layers)
-    for i in range(spec.layers):
-        if i and dropout:
-            x = torch.dropout(x, dropout, True)
-        own = weights[i * each : (i + 1) * each]
-        x, hs[i], cs[i] = layer.run(route, spec.layer(i), x, hs[i], cs[i], own, batch_sizes)
-    return x, torch.cat(hs), torch.cat(cs) if spec.cell.has_c else None
 
 
 def step(
@@ -141,12 +153,16 @@ def step(
     c: Tensor | None,
     weights: list[Any],
     owner: object = None,
+    options: Options = PLAIN,
+    request: Request | None = None,
 ) -> tuple[Any, Any, Any]:
-    """A single step. `weights` is [weight_ih, weight_hh, bias_ih, bias_hh]; a bias may be None."""
+    """A single step. `weights` is [weight_ih, weight_hh, bias_ih, bias_hh, *norms]; a bias may be None."""
+    bias = True
     if weights[2] is None or weights[3] is None:
-        weights = [*weights[:2], *_both_or_neither(CELLS[kind].gates * hidden_size, *weights[2:])]
-    description = (kind, input_size, hidden_size, 0, 1, len(weights) == 4, False, False, True)
-    return recurrent(description, input, h, c, weights, 0.0, owner)
+        biases = _both_or_neither(CELLS[kind].gates * hidden_size, *weights[2:4])
+        weights, bias = [*weights[:2], *biases, *weights[4:]], len(biases) > 0
+    description = (kind, input_size, hidden_size, 0, 1, bias, False, False, True, options)
+    return recurrent(description, input, h, c, weights, 0.0, owner, request)
 
 
 def _both_or_neither(size: int, bias_ih: Any, bias_hh: Any) -> list[Tensor]:

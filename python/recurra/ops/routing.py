@@ -34,6 +34,7 @@ class Route(NamedTuple):
     backend: str  # one of BACKENDS, or torch's own code: "sdpa" or "stock"
     reason: str = ""  # why it is the reference or stock torch
     forced: bool = False
+    strategy: str = ""  # of a backend that has several
 
 
 # Is told of each call: the module that made it, if any, and the route that it takes.
@@ -43,6 +44,7 @@ Observer = Callable[[object, Route], None]
 class _Settings(NamedTuple):
     forced: str | None = None
     observer: Observer | None = None
+    strategy: str = ""
 
 
 _DEFAULT = _Settings()
@@ -77,6 +79,17 @@ def backend(name: str) -> Iterator[None]:
         raise ValueError(f"backend: name must be one of {', '.join(BACKENDS)}; got {name!r}")
     with _using(_settings.get()._replace(forced=name)):
         yield
+
+
+@contextmanager
+def strategy(name: str) -> Iterator[None]:
+    """Forces Triton, and one of its recurrent strategies."""
+    with _using(_settings.get()._replace(forced="triton", strategy=name)):
+        yield
+
+
+def forced_strategy() -> str:
+    return _settings.get().strategy
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from recurra._spec.attention import Inputs, Options
 from recurra.ops import routing
 from recurra.ops.attention_call import Attention
-from recurra.ops.differentiable import reference_gradients
+from recurra.ops.differentiable import twice_differentiable
 from recurra.reference.attention import attended, without_padding
 
 # On a CPU, fewer queries do not pay for transposing the keys, and more keys leave the cache.
@@ -37,23 +37,30 @@ def could_run(options: Options, tensors: Sequence[Any]) -> bool:
     return bool(query.is_cuda or (mask is None and bias is None and not options.dropout_p))
 
 
-def is_faster(options: Options, inputs: Inputs) -> bool:
+def can_run(options: Options, inputs: Inputs) -> bool:
+    """Whether one of torch's fused kernels takes the call, and keeps recurra's promises."""
     if not could_run(options, inputs):
         return False
     query, known = inputs.query, routing.is_known
-    queries, (keys, width) = query.shape[-2], inputs.key.shape[-2:]
-    if known(queries == 1) or inputs.value.shape[-1] != width:
+    keys, width = inputs.key.shape[-2:]
+    if known(query.shape[-2] == 1) or inputs.value.shape[-1] != width:
         return False
     if known(query.numel() == 0) or known(keys == 0):
         return False
+    if not query.is_cuda:
+        return known(keys >= _FEWEST_KEYS)
+    fused = query.dtype != torch.float64 and width <= _WIDEST and width % 8 == 0
+    return fused and is_safe_on_a_gpu(options, inputs)
+
+
+def is_faster(inputs: Inputs) -> bool:
+    """For a call that it can run. On a GPU this is the fixed rule, for when nothing is measured."""
+    query, known = inputs.query, routing.is_known
     if query.is_cuda:
-        fused = query.dtype != torch.float64 and width <= _WIDEST and width % 8 == 0
-        return fused and is_safe_on_a_gpu(options, inputs)
-    if not known(keys >= _FEWEST_KEYS):
-        return False
+        return True
     if query.dtype.itemsize == 2:  # torch needs the hardware's products to be quick in 16 bits
         return query.dtype == torch.bfloat16 and _HAS_BFLOAT16
-    return known(queries < _FEWEST_QUERIES) or known(keys > _MOST_KEYS)
+    return known(query.shape[-2] < _FEWEST_QUERIES) or known(inputs.key.shape[-2] > _MOST_KEYS)
 
 
 def is_safe_on_a_gpu(options: Options, inputs: Inputs) -> bool:
@@ -101,24 +108,7 @@ def attend(options: Options, inputs: Inputs) -> Tensor:
         context = context.squeeze(1)
     if has_keys is not None:
         context = context.where(has_keys, 0)
-    if context.requires_grad and not options.dropout_p and not routing.is_captured():
-        return _Twice.apply(options, context, *inputs)  # type: ignore[no-any-return]
-    return context
-
-
-class _Twice(torch.autograd.Function):
-    """torch's fused backward pass has no derivative, so for a double one the reference steps in."""
-
-    @staticmethod
-    def forward(ctx: Any, options: Options, context: Tensor, *tensors: Any) -> Tensor:
-        ctx.options = options
-        ctx.save_for_backward(*tensors)
-        return context.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        needs = ctx.needs_input_grad[2:]
-        if not torch.is_grad_enabled():
-            return None, grad, *[None] * len(needs)
-        call = Attention(ctx.options, False)
-        return None, None, *reference_gradients(call, ctx.saved_tensors, (grad, None), needs)
+    if options.dropout_p:
+        return context
+    reference = Attention(options, False).reference
+    return twice_differentiable(reference, (context, None), inputs)[0]  # type: ignore[no-any-return]

@@ -175,11 +175,16 @@ def check_call(
 
 
 def infer_sizes(
-    kind: int, weights: Sequence[Tensor], bias: bool, count: int, single_step: bool = False
+    kind: int,
+    weights: Sequence[Tensor],
+    bias: bool,
+    count: int,
+    single_step: bool = False,
+    norm: int = 0,
 ) -> tuple[int, int, int]:
     """(input_size, hidden_size, proj_size) from the flat weights of `count` layers' directions."""
     spec = Spec(kind, 1, 1, bias=bias, single_step=single_step)
-    each = spec.weights_per_direction
+    each = spec.weights_per_direction + 2 * norm
     projected = spec.cell.has_c and len(weights) == count * (each + 1)
     if len(weights) != count * (each + projected):
         raise RuntimeError(f"weights must hold {count * each} tensors, got {len(weights)}")

@@ -1,0 +1,122 @@
+"""How a persistent launch divides a layer among a card's multiprocessors. Pure functions."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+WARPS = 8
+# A tensor core's product has 16 rows and 8 columns, and a depth of 16.
+_ROWS, _UNITS, _DEPTH = 16, 8, 16
+# What a program reads from the others passes through its registers, and may fill a quarter of them.
+_GATHERED_BYTES = 64 << 10
+# Numbers in a tile of the state: 8 for each thread, which holds about twenty such tiles.
+_RESIDENT_TILE = 2048
+# The same for a cooperative program, in which each warp has a sum for each number and gate.
+_COOPERATIVE_TILE = 512
+# Without tensor cores a product is unrolled into registers, which bounds the weights of a program.
+_UNROLLED_WEIGHTS = 8192
+# Shared memory for what is too small to list: scalars and reductions.
+_SPARE_BYTES = 1 << 10
+
+
+class Card(NamedTuple):
+    processors: int
+    shared_bytes: int  # that one program can have
+    concurrent: bool = True  # whether its programs run at the same time
+
+
+def typical_card(capability: int) -> Card:
+    """An A100, an H100, a B200, an RTX 5090, or else an RTX 3090."""
+    known = {80: (108, 163), 90: (132, 227), 100: (148, 227), 120: (170, 99)}
+    processors, kibibytes = known.get(capability, (82, 99))
+    return Card(processors, kibibytes << 10)
+
+
+class Work(NamedTuple):
+    gates: int
+    width: int
+    batch: int
+    directions: int
+    itemsize: int
+    tensor_cores: bool
+
+
+class Plan(NamedTuple):
+    """`persistent.Shape` describes the first five fields."""
+
+    rows: int
+    units: int
+    parts: int
+    chunks: tuple[int, ...]
+    gathered: int
+    groups: int  # the most that may be launched
+    shared_bytes: int  # an upper bound
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def bucket(count: int) -> int:
+    """The power of two at or above it."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def resident(work: Work, card: Card) -> Plan | None:
+    units = max(bucket(work.width), _DEPTH)
+    weights = work.gates * units * units
+    if _ROWS * units > _RESIDENT_TILE or (not work.tensor_cores and weights > _UNROLLED_WEIGHTS):
+        return None
+    # The backward pass has an operand for each gate; a tile changes its layout in the compute dtype.
+    tiles = _ROWS * units * (work.gates * work.itemsize + max(work.itemsize, 4))
+    shared = weights * work.itemsize + tiles + _SPARE_BYTES
+    fits = shared <= card.shared_bytes
+    return Plan(_ROWS, units, 1, (units,), work.gates, 2**31 - 1, shared) if fits else None
+
+
+def _chunks(width: int) -> tuple[int, ...]:
+    """Powers of two that add up to a warp's share of the depth."""
+    grains = _ceil_div(width, WARPS * _DEPTH)
+    return tuple(_DEPTH << i for i in reversed(range(grains.bit_length())) if grains >> i & 1)
+
+
+def _cooperative(work: Work, card: Card, rows: int, units: int) -> Plan | None:
+    parts, chunks = _ceil_div(work.width, units), _chunks(work.width)
+    groups, depth = card.processors // (parts * work.directions), WARPS * sum(chunks)
+    weights, operand = work.gates * units * depth, rows * depth * work.itemsize
+    wide = max(work.itemsize, 4)
+    if not card.concurrent or parts == 1 or groups == 0 or rows * units * wide > 4 * _COOPERATIVE_TILE:
+        return None
+    if not work.tensor_cores and weights * rows > _UNROLLED_WEIGHTS * _ROWS:
+        return None
+    for gathered in (work.gates, 2, 1):
+        # The warps' sums change their layout after the operands have been used.
+        passing = max(gathered * operand, WARPS * rows * units * wide)
+        shared = weights * work.itemsize + passing + _SPARE_BYTES
+        if (
+            gathered <= work.gates
+            and gathered * operand <= _GATHERED_BYTES
+            and shared <= card.shared_bytes
+        ):
+            return Plan(rows, units, parts, chunks, gathered, groups, shared)
+    return None
+
+
+def cooperative(work: Work, card: Card) -> Plan | None:
+    """Each step waits for a barrier, so the plan with the fewest turns through the batch comes first.
+
+    Among those, a thread has one unit of one sequence if it can: more would lengthen the step, and
+    fewer would bring more programs to the barrier.
+    """
+    shapes = [(1, 2), (1, 1), (2, 1), (2, 2), (1, 4)]
+    plans = [_cooperative(work, card, rows * _ROWS, units * _UNITS) for rows, units in shapes]
+    batch = bucket(work.batch)
+    return min(filter(None, plans), key=lambda p: _ceil_div(batch, p.rows * p.groups), default=None)
+
+
+@lru_cache(maxsize=1024)
+def plans(work: Work, card: Card) -> dict[str, Plan]:
+    """Those that fit, the likelier to be fastest first."""
+    found = {"resident": resident(work, card), "cooperative": cooperative(work, card)}
+    return {name: plan for name, plan in found.items() if plan}

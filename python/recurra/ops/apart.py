@@ -1,0 +1,30 @@
+"""Running torch code that nothing around the caller can see or change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def run_apart(function: Callable[[], T], device: torch.device) -> T:
+    """In a new thread, on the caller's stream.
+
+    Autocast, gradient modes, dispatch modes and a checkpoint's hooks all belong to a thread.
+    """
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def run() -> T:
+        # The caller may be the very thread that autograd would give a backward pass to.
+        alone = torch.autograd.set_multithreading_enabled(False)
+        with alone, torch.cuda.device(device) if stream else nullcontext():
+            with torch.cuda.stream(stream) if stream else nullcontext():
+                return function()
+
+    with ThreadPoolExecutor(1, "recurra") as pool:
+        return pool.submit(run).result()

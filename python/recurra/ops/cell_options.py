@@ -1,0 +1,144 @@
+"""What torch's recurrent modules lack: checking those arguments, and drawing their masks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recurra._spec import compute_dtype
+from recurra._spec.recurrence import JOINT, LSTM, NO_NORM, PER_GATE, Extras, Options, Spec
+from recurra.ops import checks
+
+_NORMS = {None: NO_NORM, "per_gate": PER_GATE, "joint": JOINT}
+
+
+class Settings(NamedTuple):
+    """The keyword arguments that a module keeps, as the user gives them."""
+
+    cell_clip: Any = None
+    proj_clip: Any = None
+    layer_norm: Any = None
+    layer_norm_eps: Any = 1e-5
+    output_tanh: Any = True
+    zoneout: Any = 0.0
+    recurrent_dropout: Any = 0.0
+
+
+def draw_flags(shape: Sequence[int], p: float, device: torch.device) -> Tensor:
+    """Each is true with probability p. They come from torch's generator for the device."""
+    return torch.rand(shape, dtype=torch.float32, device=device) < p
+
+
+class Request(NamedTuple):
+    """What a call asks for that its description does not say."""
+
+    lengths: Any = None
+    reset: Any = None
+    zoneout: float = 0.0  # this and the next are zero in evaluation
+    recurrent_dropout: float = 0.0
+    draw: Callable[[Sequence[int], float, torch.device], Tensor] = draw_flags
+
+
+def _as_clip(name: str, clip: Any) -> float | None:
+    if clip is None:
+        return None
+    if not checks.is_number(clip):
+        raise TypeError(f"{name} must be a number or None, got {type(clip).__name__}")
+    if not clip >= 0:
+        raise ValueError(f"{name} must be at least 0, got {clip}")
+    return None if clip == math.inf else float(clip)
+
+
+def as_norm(layer_norm: Any) -> int:
+    if not (layer_norm is None or (isinstance(layer_norm, str) and layer_norm in _NORMS)):
+        raise ValueError(f'layer_norm must be None, "per_gate" or "joint", got {layer_norm!r}')
+    return _NORMS[layer_norm]
+
+
+def as_options(kind: int, proj_size: int, settings: Settings) -> Options:
+    """Checks all the settings."""
+    cell_clip, proj_clip, layer_norm, eps, output_tanh, zoneout, recurrent_dropout = settings
+    norm = as_norm(layer_norm)
+    if not (checks.is_number(eps) and 0 < eps < math.inf):
+        raise ValueError(f"layer_norm_eps must be a positive number, got {eps!r}")
+    checks.check_flag("output_tanh", output_tanh)
+    checks.check_probability("zoneout", zoneout)
+    checks.check_probability("recurrent_dropout", recurrent_dropout)
+    clips = (_as_clip("cell_clip", cell_clip), _as_clip("proj_clip", proj_clip))
+    if kind != LSTM and (cell_clip is not None or layer_norm or not output_tanh):
+        raise ValueError("cell_clip, layer_norm and output_tanh are options of an LSTM alone")
+    if proj_clip is not None and not proj_size:
+        raise ValueError("proj_clip needs a projection, but proj_size is 0")
+    return Options(*clips, norm, float(eps), output_tanh, float(zoneout))
+
+
+def _check_tensor(
+    name: str, tensor: Any, shape: Sequence[int], dtype: torch.dtype, like: Tensor
+) -> None:
+    checks.check_tensor(name, tensor)
+    if tensor.dtype != dtype:
+        raise RuntimeError(f"{name} must have dtype {dtype}, got {tensor.dtype}")
+    if tensor.shape != tuple(shape):
+        raise RuntimeError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    checks.check_device(name, tensor, like)
+
+
+def _steps_and_batch(input: Tensor, batch_sizes: Tensor | None) -> Sequence[int]:
+    return input.shape[:-1] if batch_sizes is None else (len(batch_sizes), int(batch_sizes[0]))
+
+
+def as_extras(spec: Spec, request: Request, input: Tensor, batch_sizes: Tensor | None) -> Extras:
+    """For a validated input as the user gave it. The extras are those of its time-major, batched form."""
+    lengths, reset, leading = request.lengths, request.reset, _steps_and_batch(input, batch_sizes)
+    unbatched = len(leading) == (0 if spec.single_step else 1)
+    transposed = spec.batch_first and len(leading) == 2
+    if reset is not None:
+        given = leading[::-1] if transposed and batch_sizes is not None else leading
+        _check_tensor("reset", reset, given, torch.bool, input)
+        reset = reset.unsqueeze(-1) if unbatched else reset.t() if transposed else reset
+    if batch_sizes is None:
+        leading = (*leading, 1) if unbatched else leading[::-1] if transposed else leading
+    if lengths is not None:
+        if batch_sizes is not None:
+            raise ValueError("lengths cannot be given with a PackedSequence, which has its own")
+        if unbatched and isinstance(lengths, Tensor) and lengths.dim() == 0:
+            lengths = lengths[None]
+        lengths = checks.as_lengths("lengths", lengths, leading[1], leading[0], input.device)
+
+    dropout_mask = zoneout_mask = None
+    if p := request.recurrent_dropout:
+        dropped = request.draw(spec.state_shape(leading[-1], spec.state_size), p, input.device)
+        dropout_mask = (~dropped).to(compute_dtype(input.dtype)) * (1 / (1 - p) if p < 1 else 0.0)
+    if request.zoneout:
+        outer, *rest = leading if batch_sizes is None else input.shape[:1]
+        shape = (spec.layers * outer, *rest, spec.zoned_size)
+        zoneout_mask = request.draw(shape, request.zoneout, input.device)
+    return Extras(batch_sizes, lengths, reset, dropout_mask, zoneout_mask)
+
+
+def check_op(spec: Spec, input: Tensor, extras: Extras) -> None:
+    """For one layer whose other tensors are valid."""
+    options, leading = spec.options, _steps_and_batch(input, extras.batch_sizes)
+    if options.norm not in _NORMS.values():
+        raise ValueError(f"norm must be 0, 1 or 2, got {options.norm}")
+    settings = Settings(*options[:2], list(_NORMS)[options.norm], *options[3:])  # type: ignore[call-arg]
+    as_options(spec.kind, spec.proj_size, settings)
+    if extras.lengths is not None:
+        if input.dim() != 3:
+            raise ValueError("lengths needs a padded input")
+        _check_tensor("lengths", extras.lengths, leading[1:], torch.int64, input)
+        checks.as_lengths("lengths", extras.lengths, leading[1], leading[0], input.device)
+    if extras.reset is not None:
+        _check_tensor("reset", extras.reset, leading, torch.bool, input)
+    if extras.dropout_mask is not None:
+        shape = spec.state_shape(leading[-1], spec.state_size)
+        _check_tensor("dropout_mask", extras.dropout_mask, shape, compute_dtype(input.dtype), input)
+    if extras.zoneout_mask is not None:
+        if not options.zoneout:
+            raise ValueError("zoneout_mask needs a zoneout above 0")
+        shape = (*input.shape[:-1], spec.zoned_size)
+        _check_tensor("zoneout_mask", extras.zoneout_mask, shape, torch.bool, input)

@@ -1,0 +1,91 @@
+"""What has been measured: in memory, and in a file for each card, set of versions and shape class.
+
+The files are a cache. One that is missing, damaged or cannot be written costs a measurement.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import tempfile
+from collections.abc import Hashable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# For each candidate, what is wrong with it, or [seconds at no work, seconds for each unit of work].
+Record = dict[str, str | list[float]]
+
+_known: dict[tuple[Hashable, torch.device], Record] = {}
+
+
+def folder() -> Path:
+    if own := os.environ.get("RECURRA_CACHE_DIR"):
+        return Path(own)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "recurra"
+
+
+@cache
+def describe(device: torch.device) -> str:
+    """The kernels' source stands in for recurra's version."""
+    import triton
+
+    from recurra import kernels
+
+    source = hashlib.sha256()
+    for path in sorted(Path(kernels.__file__).parent.glob("*.py")):
+        source.update(path.read_bytes())
+    card = "no card"
+    if device.type == "cuda":
+        own = torch.cuda.get_device_properties(device)
+        card = (
+            f"{own.name} ({own.multi_processor_count} SMs), cuDNN {torch.backends.cudnn.version()}"
+        )
+    return (
+        f"{card}, torch {torch.__version__}, Triton {triton.__version__}, {source.hexdigest()[:16]}"
+    )
+
+
+def _place(trial: Hashable, device: torch.device) -> tuple[Path, str]:
+    key = f"{describe(device)}: {trial!r}"
+    return folder() / "choices" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json", key
+
+
+def _is_entry(entry: Any) -> bool:
+    if isinstance(entry, list) and len(entry) == 2:
+        return all(isinstance(number, float) and math.isfinite(number) for number in entry)
+    return isinstance(entry, str)
+
+
+def recall(trial: Hashable, device: torch.device) -> Record | None:
+    record = _known.get((trial, device))
+    if record is None:
+        path, key = _place(trial, device)
+        with contextlib.suppress(
+            OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError
+        ):
+            saved = json.loads(path.read_bytes())
+            if (
+                saved["key"] == key
+                and saved["record"]
+                and all(map(_is_entry, saved["record"].values()))
+            ):
+                record = _known[trial, device] = saved["record"]
+    return record
+
+
+def keep(trial: Hashable, device: torch.device, record: Record, on_disk: bool) -> None:
+    _known[trial, device] = record
+    if not on_disk:
+        return
+    path, key = _place(trial, device)
+    with contextlib.suppress(OSError, ValueError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as own:
+            (draft := Path(own) / path.name).write_text(json.dumps({"key": key, "record": record}))
+            draft.replace(path)
