@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CPP := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: bench build check example figures format lint test test-cpp test-install
+.PHONY: bench build check example figures format gpu-report lint test test-cpp \
+	test-install test-slow
 
 bench: build
 	$(BIN)/recurra bench $(ARGS)
@@ -15,6 +16,14 @@ check: build
 # Waiting threads sleep, because the workers together have more threads than there are cores.
 test: build
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# Every GPU benchmark row's kernels, compiled for three architectures.
+test-slow: build
+	$(BIN)/pytest -q -m slow -n auto --maxprocesses 4 $(ARGS)
+
+# With the torch that $(PYTHON) has: it sets up nothing, and needs no network.
+gpu-report:
+	$(PYTHON) benchmarks/gpu_report.py $(ARGS)
 
 test-cpp: $(VENV)/ready
 	$(BIN)/python csrc/build.py $(ARGS)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from recurra._bench import timing
-from recurra._bench.contenders import COMPILED, COPY, ONNX_RUNTIME, RECURRA, TORCH
+from recurra._bench.contenders import COMPILED, COPY, ONNX_RUNTIME, PLAIN, RECURRA, TORCH
 from recurra._bench.rows import default_rows
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -17,7 +17,7 @@ def workload_of(row):
     return row.workload(DEVICE, torch.float32)
 
 
-@pytest.mark.parametrize("name", [RECURRA, TORCH, COMPILED, ONNX_RUNTIME, COPY])
+@pytest.mark.parametrize("name", [RECURRA, TORCH, COMPILED, ONNX_RUNTIME, COPY, PLAIN])
 @pytest.mark.parametrize("row", default_rows(DEVICE), ids=lambda r: f"{r.name}-{r.mode}-{r.batch}")
 def test_row(benchmark, row, name):
     workload = workload_of(row)

@@ -6,13 +6,13 @@ But for `reciprocal`, the interpreter runs the code that the GPU does.
 import triton
 import triton.language as tl
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from .operands import INTERPRETED
 
 
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
     """To an ulp, in one instruction. A division takes several more to allow for subnormals."""
-    if _INTERPRETED or x.dtype == tl.float64:
+    if INTERPRETED or x.dtype == tl.float64:
         result = 1 / x
     else:
         result = tl.inline_asm_elementwise(

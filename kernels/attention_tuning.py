@@ -48,7 +48,7 @@ def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Co
         queries, keys, depth = 1, 16, 512 // max(size, 4)
         values = depth if backward else 4 * depth
     elif additive:
-        queries, keys = 16, 16 if backward or size == 8 else 32
+        queries, keys = 16, 16
         depth, values = 8, 64 if size == 2 else 32
     elif size == 2 or tf32:
         queries = keys = 32 if backward else 64

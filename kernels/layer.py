@@ -50,7 +50,7 @@ class Layer:
         self.given = step.Layer(*stacked, self.lengths, *masks, dense(reserve))  # type: ignore[call-arg]
 
     @staticmethod
-    def _stacked(weights: Sequence[Any]) -> Any:
+    def _stacked(weights: tuple[Any, ...]) -> Any:
         return (
             dense(weights[0]) if len(weights) == 1 or weights[0] is None else torch.stack(weights)
         )

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 def disguise(number: int) -> int:
     """Triton compiles again for an integer in a tuple that is 1 or a multiple of 16, whatever

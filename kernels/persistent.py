@@ -1,10 +1,10 @@
-"""The persistent strategies: one launch for all steps and both directions. step.py has the equations.
+"""The persistent strategies: one launch for all steps and both directions of step.py's equations.
 
-A group of PARTS programs owns a tile of ROWS sequences in one direction, and then the tile that is a
-grid further on. Each program owns UNITS units with all their gates, and keeps their weights in shared
-memory and their state in registers. With one part the strategy is the resident one, and no program
-waits for another. Otherwise it is cooperative: the parts meet once a step, to exchange h in the
-forward pass, and the gradient of W_hh h in the backward pass.
+A group of PARTS programs owns a tile of ROWS sequences in one direction, and then the tile that is
+a grid further on. Each program owns UNITS units with all their gates, and keeps their weights in
+shared memory and their state in registers. With one part the strategy is the resident one, and no
+program waits for another. Otherwise it is cooperative: the parts meet once a step, to exchange h in
+the forward pass, and the gradient of W_hh h in the backward pass.
 
 The grid is (groups * PARTS, D). A finished sequence keeps its state, and its program still arrives.
 """
@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     PARTS: int
     CHUNKS: tuple[int, ...]  # of the depth, for each warp
     GATHERED: int  # how many gates the backward pass reads from the others at a time
+    JOINED: bool  # whether shared memory has room to add up four gates at a time
     PIECES: int  # len(CHUNKS), which the interpreter cannot take
 
 
@@ -38,7 +39,7 @@ class States(NamedTuple):
 
 @triton.jit
 def _program(counters: tl.tensor, C: tl.constexpr, S: tl.constexpr) -> tl.tuple:
-    """The direction, the first sequence, the distance to the next tile, the units and the counter."""
+    """The direction, first sequence, distance to the next tile, units and counter."""
     direction, group = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64) // S.PARTS
     units = tl.program_id(0) % S.PARTS * S.UNITS + tl.arange(0, S.UNITS)[None, :]
     counter = direction
@@ -147,6 +148,7 @@ def forward_sequence(
             live, mask = moment[1], moment[1] & inside
             old_h, old_c = step.after_reset(h, layer, moment), step.after_reset(c, layer, moment)
             entering = old_h if layer.dropout_mask is None else old_h * factor
+            entering = held.operand(entering, tiles, C)
             if S.PARTS > 1:
                 # Nobody writes a half again before all have arrived once more, and so have read it.
                 shared = exchange + ((index % 2 * C.D + direction) * B + rows) * C.H
@@ -159,16 +161,14 @@ def forward_sequence(
             if S.PARTS > 1:
                 arrivals += S.PARTS
                 barrier.wait(counter, arrivals)
-                chunks = held.gather(shared, live, C, S)
+                chunks = held.gather(shared, live, True, C, S)
             else:
                 chunks = (entering,)
 
             sums = ()  # type: tl.tuple
             for gate in tl.static_range(C.GATES):
                 sums += (held.multiply(chunks, tiles, gate, held.new_sums(C, S), C),)
-            r = ()  # type: tl.tuple
-            for gate in tl.static_range(C.GATES):
-                r += (held.total(sums[gate], S),)
+            r = held.totals(sums, S)
             new_h, new_c, saved = CELL(
                 step.biased(x, x_biases), step.biased(r, r_biases), old_h, old_c, clip, C
             )
@@ -270,12 +270,12 @@ def backward_sequence(
                 for gate in tl.static_range(first, min(first + S.GATHERED, C.GATES)):
                     if S.PARTS > 1:
                         shared = grads.h_gates + (slot * C.GATES + gate) * C.H
-                        operands += (held.gather(shared, live, C, S),)
+                        operands += (held.gather(shared, live, False, C, S),)
                     else:
-                        operands += ((tl.where(inside, dr[gate], 0),),)
+                        operands += ((held.operand(tl.where(inside, dr[gate], 0), tiles, C),),)
                 for gate in tl.static_range(len(operands)):
                     sums = held.multiply(operands[gate], tiles, first + gate, sums, C)
-            through = held.total(sums, S)
+            through = held.totals((sums,), S)[0]
             if layer.dropout_mask is not None:
                 through *= factor
             dh = tl.where(mask, step.after_reset(to_old_h + direct + through, layer, moment), dh)

@@ -9,6 +9,7 @@ WARPS = 8
 # A tensor core's product has 16 rows and 8 columns, and a depth of 16.
 _ROWS, _UNITS, _DEPTH = 16, 8, 16
 # What a program reads from the others passes through its registers, and may fill a quarter of them.
+# With twice the rows its state takes more of them, and the bound is half.
 _GATHERED_BYTES = 64 << 10
 # Numbers in a tile of the state: 8 for each thread, which holds about twenty such tiles.
 _RESIDENT_TILE = 2048
@@ -43,13 +44,14 @@ class Work(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """`persistent.Shape` describes the first five fields."""
+    """`persistent.Shape` describes the first six fields."""
 
     rows: int
     units: int
     parts: int
     chunks: tuple[int, ...]
     gathered: int
+    joined: bool
     groups: int  # the most that may be launched
     shared_bytes: int  # an upper bound
 
@@ -68,11 +70,11 @@ def resident(work: Work, card: Card) -> Plan | None:
     weights = work.gates * units * units
     if _ROWS * units > _RESIDENT_TILE or (not work.tensor_cores and weights > _UNROLLED_WEIGHTS):
         return None
-    # The backward pass has an operand for each gate; a tile changes its layout in the compute dtype.
+    # The backward pass has an operand for each gate. A tile changes layout in the compute dtype.
     tiles = _ROWS * units * (work.gates * work.itemsize + max(work.itemsize, 4))
     shared = weights * work.itemsize + tiles + _SPARE_BYTES
     fits = shared <= card.shared_bytes
-    return Plan(_ROWS, units, 1, (units,), work.gates, 2**31 - 1, shared) if fits else None
+    return Plan(_ROWS, units, 1, (units,), work.gates, False, 2**31 - 1, shared) if fits else None
 
 
 def _chunks(width: int) -> tuple[int, ...]:
@@ -85,26 +87,25 @@ def _cooperative(work: Work, card: Card, rows: int, units: int) -> Plan | None:
     parts, chunks = _ceil_div(work.width, units), _chunks(work.width)
     groups, depth = card.processors // (parts * work.directions), WARPS * sum(chunks)
     weights, operand = work.gates * units * depth, rows * depth * work.itemsize
-    wide = max(work.itemsize, 4)
-    if not card.concurrent or parts == 1 or groups == 0 or rows * units * wide > 4 * _COOPERATIVE_TILE:
+    tile = rows * units * max(work.itemsize, 4)
+    if not card.concurrent or parts == 1 or groups == 0 or tile > 4 * _COOPERATIVE_TILE:
         return None
     if not work.tensor_cores and weights * rows > _UNROLLED_WEIGHTS * _ROWS:
         return None
-    for gathered in (work.gates, 2, 1):
-        # The warps' sums change their layout after the operands have been used.
-        passing = max(gathered * operand, WARPS * rows * units * wide)
-        shared = weights * work.itemsize + passing + _SPARE_BYTES
-        if (
-            gathered <= work.gates
-            and gathered * operand <= _GATHERED_BYTES
-            and shared <= card.shared_bytes
-        ):
-            return Plan(rows, units, parts, chunks, gathered, groups, shared)
-    return None
+    # The operands pass through this room, and after them the warps' sums.
+    held, sums = weights * work.itemsize + _SPARE_BYTES, WARPS * tile
+    room = card.shared_bytes - held
+    most = min(room, _GATHERED_BYTES * _ROWS // rows)
+    counts = [n for n in (work.gates, 2, 1) if n * operand <= most]
+    if not counts or sums > room:
+        return None
+    gathered, joined = min(counts[0], work.gates), work.gates > 1 and 4 * sums <= room
+    shared = held + max(gathered * operand, sums * (4 if joined else 1))
+    return Plan(rows, units, parts, chunks, gathered, joined, groups, shared)
 
 
 def cooperative(work: Work, card: Card) -> Plan | None:
-    """Each step waits for a barrier, so the plan with the fewest turns through the batch comes first.
+    """Each step waits for a barrier, so the plan with fewest turns through the batch is first.
 
     Among those, a thread has one unit of one sequence if it can: more would lengthen the step, and
     fewer would bring more programs to the barrier.

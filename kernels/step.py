@@ -1,6 +1,7 @@
 """What every strategy does to a tile in one step, around the cell and the recurrent product.
 
-    forward:   (h, c) = 0 at a reset;   (h', c') = cell(x_gates + b_ih, W_hh (h * mask) + b_hh, h, c)
+    forward:   (h, c) = 0 at a reset
+               (h', c') = cell(x_gates + b_ih, W_hh (h * mask) + b_hh, h, c)
                h' = clip(W_hr h');   (h, c) = zoneout * (h, c) + (1 - zoneout) * (h', c')
 
 A `place` is a direction, a column of sequences and a row of units. A `moment` is a column of tokens

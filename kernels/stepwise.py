@@ -1,7 +1,7 @@
 """The stepwise strategy: one launch a time step, for both directions. step.py has the equations.
 
-A program owns a tile of ROWS sequences by UNITS units of one direction, with all their gates. A step
-has up to three stages, and a launch runs those that a tile can do without waiting for others:
+A program owns a tile of ROWS sequences by UNITS units of one direction, with all their gates. A
+step has up to three stages, and a launch runs those that a tile can do without waiting for others:
 
     forward:   PRODUCT  W_hh h                   CELL     STATE    W_hr, and the new h
     backward:  STATE    dh += dR' W_hh + d_output   PRODUCT  dh W_hr   CELL
@@ -34,7 +34,7 @@ class Stage(NamedTuple):
 class Buffers(NamedTuple):
     """The state between launches. The backward pass keeps the gradients in the same places."""
 
-    h: Any  # forward, (2, D, B, P): a step reads the half that its parity names, and writes the other
+    h: Any  # forward, (2, D, B, P): a step reads the half of its parity, and writes the other
     c: Any
     gates: Any  # forward, (D, B, GATES * H): the product, for a CELL that is launched apart
     unprojected: Any  # (D, B, H): the cell's own h

@@ -133,7 +133,7 @@ class Persistent:
             *(float(spec.options.cell_clip or 0), float(spec.options.zoneout), *layer.sizes),
             CELL=cell,
             C=layer.constants,
-            S=tuning.wrapped(persistent.Shape(*plan[:5], len(plan.chunks))),
+            S=tuning.wrapped(persistent.Shape(*plan[:6], len(plan.chunks))),
             num_warps=plans.WARPS,
             num_stages=1,
             launch_cooperative_grid=plan.parts > 1,

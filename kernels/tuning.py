@@ -83,6 +83,9 @@ def stage(
     if cell and spec.options.norm:  # a thread has four units, if there are threads enough
         rows, units = 1, plans.bucket(spec.hidden_size)
         warps = min(max(units // 128, 1), 16)
-    registers = min(2048 // warps, 255)
+    # Given all 255, the assembler unrolls short products until it spills; but float64 needs them.
+    registers = min(2048 // warps, 255) if dtype == torch.float64 or rows == 1 else None
     settings = ASSEMBLY | {"maxnreg": registers, "num_warps": warps, "num_stages": 3}
-    return stepwise.Stage(product, cell, state, rows, units, 128 // dtype.itemsize), settings
+    # A product of one block has no loop, and then all its operands are in registers at once.
+    block = min(128 // dtype.itemsize, max(plans.bucket(spec.state_size) // 2, 16))
+    return stepwise.Stage(product, cell, state, rows, units, block), settings

@@ -53,6 +53,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """Times taken beside other tests must not be remembered for the user."""
+    os.environ["RECURRA_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _seed_and_threads():
     torch.manual_seed(0)
@@ -88,4 +94,5 @@ kernel = _forcing(*CPU, INTERPRETER, GPU)
 compiled_kernel = _forcing(*CPU, GPU)
 cpu_kernel = _forcing(*CPU)
 interpreter = _forcing(INTERPRETER)
+triton_kernel = _forcing(INTERPRETER, GPU)
 gpu = _forcing(GPU)

@@ -46,9 +46,9 @@ def _spans(argument):
 
 
 @contextmanager
-def checked_interpreter(seed=0):
+def checked_interpreter():
     schedule = Schedule(
-        seed, lambda program: interpreter.interpreter_builder.set_grid_idx(*program, 0)
+        0, lambda program: interpreter.interpreter_builder.set_grid_idx(*program, 0)
     )
     atomic = InterpreterBuilder.create_atomic_rmw
     spans, patched, patch_language = [], set(), interpreter._patch_lang

@@ -30,7 +30,9 @@ class Schedule:
         self.turns = {program: threading.Semaphore(0) for program in programs}
         self.shares = {program: self.random.choice([1, 4, 16]) for program in programs}
         self.restless = self.random.choice([0.02, 0.2, 0.7])
-        threads = [threading.Thread(target=self._program, args=(p, body)) for p in programs]
+        threads = [
+            threading.Thread(target=self._program, args=(p, body), daemon=True) for p in programs
+        ]
         for thread in threads:
             thread.start()
         self._hand_on()

@@ -97,7 +97,9 @@ def test_the_onnx_peer_computes_the_same(module):
 
 
 @pytest.mark.parametrize(
-    "row", [row for row in ROWS if row.family != "recurrence"], ids=lambda r: r.name
+    "row",
+    [row for row in ROWS if row.family != "recurrence" and "x8" not in row.name],
+    ids=lambda r: r.name,
 )
 def test_the_other_peers_compute_the_same(row, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
@@ -133,6 +135,7 @@ def test_bench_gives_the_mix_as_a_share_of_a_copy(capsys):
         (["bench", "--json", "no/such/folder.json"], "--json: cannot write"),
         (["bench", "--chart", "chart.docx"], "--chart"),
         (["check", "--compile-for", "h100"], "--compile-for"),
+        (["check", "--rows"], "--rows needs --compile-for"),
     ],
 )
 def test_bad_flags(arguments, message, capsys):

@@ -14,7 +14,7 @@ BACKENDS = {"reference", "native", "kernels"}
 
 def parts_imported_by(folder):
     found = set()
-    for path in folder.glob("*.py"):
+    for path in folder.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 found |= {alias.name for alias in node.names}

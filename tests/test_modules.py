@@ -37,6 +37,7 @@ def test_construction_is_torchs(name):
 
 
 def test_torchs_own_samples_and_error_cases():
+    pytest.importorskip("expecttest")
     assert "6 modules" in python(TESTS / "scripts" / "torch_samples.py").stdout
 
 

@@ -12,6 +12,7 @@ import recurra
 from recurra._check.attention_cases import AttentionCase
 from recurra._check.cases import Case
 from recurra._check.mix_cases import MixCase
+from recurra._check.option_cases import CASES as OPTIONS
 from recurra._check.results import leaves, map_tensors
 
 OP, BACKWARD_OP = torch.ops.recurra.recurrent_layer, torch.ops.recurra.recurrent_layer_backward
@@ -43,8 +44,9 @@ def test_the_ops_give_what_eager_calls_give(kernel, case):
         with torch.no_grad():
             ours(*arguments)
     assert_identical(found, outcome(ours, arguments))
-    order = [OP.default, BACKWARD_OP.default, OP.default]
-    assert [op for op, _ in recorder.calls] == [op for op in order for _ in range(case.num_layers)]
+    name = "recurra::packed_layer" if case.lengths else "recurra::recurrent_layer"
+    order = [own for own in (name, f"{name}_backward", name) for _ in range(case.num_layers)]
+    assert [op.name() for op, _ in recorder.calls] == order
 
 
 OTHERS = [
@@ -64,7 +66,7 @@ def test_the_other_ops_give_what_eager_calls_give(kernel, case):
     assert_identical(found, outcome(ours, arguments))
 
 
-@each_case([SMALL[0], SMALL[1], Case("GRUCell", bias=False, state=False), *OTHERS])
+@each_case([SMALL[0], SMALL[1], Case("GRUCell", bias=False, state=False), *OPTIONS[:2], *OTHERS])
 def test_opcheck(case):
     for op, arguments in recorded(case):
         wants = "backward" not in op.name()
@@ -88,6 +90,12 @@ def test_the_ops_check_their_own_arguments():
             (OP, spoiled(forward, 2, forward[2][:, :1]), r"hidden\[0\]"),
             (OP, spoiled(forward, 4, forward[4][:-1]), "weights must hold"),
             (OP, spoiled(forward, 6, "QRNN"), "cell must be"),
+            (OP, spoiled(forward, 5, torch.tensor([2, 2, 2])), "batch_sizes belongs"),
+            (OP, spoiled(forward, 9, torch.tensor([4, 1])), "lengths must lie"),
+            (OP, spoiled(forward, 10, torch.ones(2, 2).bool()), "reset must have shape"),
+            (OP, spoiled(forward, 11, torch.ones(2, 2, 7)), "dropout_mask must have dtype"),
+            (OP, spoiled(forward, 12, torch.ones(3, 2, 28).bool()), "zoneout_mask needs"),
+            (OP, spoiled(forward, 13, -1.0), "cell_clip"),
             (attend, spoiled(attention, 2, attention[2][:1]), "query .* and key"),
             (attend, spoiled(attention, 6, attention[6].float()), "centers"),
             (attend, spoiled(attention, 9, None), "seed"),

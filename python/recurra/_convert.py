@@ -53,7 +53,7 @@ def revert(model: M) -> M:
 
 
 def clashing_name(module: Module) -> str | None:
-    """Of an attribute that the user gave a stock module, and that recurra would take for an option."""
+    """Of an attribute that the user gave a stock module, and that would pass for an option."""
     if not issubclass(TO_RECURRA[declared_type(module)], WithOptions):
         return None
     return next((name for name in DEFAULTS._fields if hasattr(module, name)), None)

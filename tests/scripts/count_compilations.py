@@ -21,7 +21,7 @@ def mix(steps, batch):
 
 
 def recurrence(steps, batch):
-    return compile_layer(90, LAYERS[0][0], batch, torch.float32, steps)
+    return compile_layer(90, LAYERS[0]._replace(batch=batch, extras=("batch_sizes",)), steps)
 
 
 counts = {}

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "rows",
         nargs="*",
         metavar="ROW",
-        help="names, patterns such as '*-step', or recurrence, options, attention or mix (default: all)",
+        help="names, patterns such as '*-step', or families: recurrence, options, attention, mix",
     )
     add("--list", action="store_true", help="list the rows, and time nothing")
     add("--mode", choices=("infer", "train"), help="only these rows")

@@ -55,7 +55,7 @@ def measure(
                 except Exception as error:  # a compiler or another package may fail in any way
                     entry.setdefault("failed", {})[name] = f"{type(error).__name__}: {error}"[-500:]
             calls = {name: timing.finished(c.call, device) for name, c in contenders.items()}
-            times = timing.median_times(calls, seconds)
+            times = timing.median_times(calls, seconds, device.type == "cpu")
         entry["ms"] = {name: 1e3 * time for name, time in times.items()}
         if weigh:
             entry["peak_mb"] = {

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import torch
 
 from recurra._bench import attention, mix, options, recurrence
 from recurra._bench.contenders import Row
 
-_OTHERS = (*attention.ROWS, *mix.ROWS)
+_OTHERS: tuple[Any, ...] = (*attention.ROWS, *mix.ROWS)
 # What keeps two cores busy leaves most of a GPU idle.
 _LARGER = [
     dataclasses.replace(row, name=f"{row.name}-x8", batch=8 * row.batch, gpu_only=True)

@@ -35,8 +35,11 @@ def _burst(call: Callable[[], Any], seconds: float) -> list[float]:
     return times
 
 
-def median_times(calls: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
+def median_times(
+    calls: Mapping[str, Callable[[], Any]], seconds: float, on_cpu: bool
+) -> dict[str, float]:
     """Seconds a call. Contenders take turns in bursts, so that drift hits them alike."""
+    settle = _SETTLE_SECONDS if on_cpu else 0.0
     share = seconds / (ROUNDS * len(calls))
     medians: dict[str, list[float]] = {name: [] for name in calls}
     late = time.perf_counter() + 2 * seconds
@@ -44,7 +47,7 @@ def median_times(calls: Mapping[str, Callable[[], Any]], seconds: float) -> dict
         if done == FEWEST_ROUNDS and time.perf_counter() > late:
             break
         for name, call in calls.items():
-            time.sleep(min(_SETTLE_SECONDS, share))
+            time.sleep(min(settle, share))
             # The start of a burst wakes threads and fills caches, and is not counted.
             times = _burst(call, share)
             medians[name].append(statistics.median(times[(len(times) + 1) // 3 :]))

@@ -81,7 +81,7 @@ class _Fused(Module):
 
 
 class _Loop(_Fused):
-    """One sequence and one step at a time, in the tensors' own dtype. It has no code of recurra's."""
+    """One sequence and one step at a time, in the tensors' dtype, with no code of recurra's."""
 
     def _step(self, end: str, x: Tensor, h: Tensor, c: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
         case = self.case
@@ -140,7 +140,8 @@ class _Loop(_Fused):
         return x, [torch.stack([f[i] for f in finals]).view(s.shape) for i, s in enumerate(state)]
 
     def forward(self, x: Any, hx: Any = None) -> Any:
-        case, given, reset, lengths = self.case, x, self.reset, self.case.padded_to
+        case, given, reset = self.case, x, self.reset
+        lengths: Any = case.padded_to
         packed, stack = isinstance(x, PackedSequence), case.num_layers * (1 + case.bidirectional)
         if packed:
             x, lengths = pad_packed_sequence(x, case.batch_first)

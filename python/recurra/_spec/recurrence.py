@@ -175,7 +175,7 @@ class Spec(NamedTuple):
             own = self.part(flat, direction, self.directions)
             biases = (own[2], own[3]) if self.bias else (None, None)
             hr = own[each - 1] if self.proj_size else None
-            found.append(Weights(own[0], own[1], *biases, hr, *own[each:]))
+            found.append(Weights(own[0], own[1], *biases, hr, *own[each:]))  # type: ignore[call-arg]
         return found
 
     def batch_size(self, input: Tensor, batch_sizes: Tensor | None) -> int:

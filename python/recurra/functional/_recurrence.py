@@ -45,8 +45,8 @@ def lstm(
 
     `weights` is flat, in the order of that module's parameters. For each layer and direction it has
     weight_ih, weight_hh, then bias_ih and bias_hh if `bias`, then weight_hr if h is projected.
-    Those of `layer_norm` come after all these. Sizes are taken from the weights. `hx=None` is a zero
-    state. The arguments from `lengths` on are those of `recurra.nn.LSTM`.
+    Those of `layer_norm` come after all these. Sizes are taken from the weights. `hx=None` is a
+    zero state. The arguments from `lengths` on are those of `recurra.nn.LSTM`.
     """
     h, c = _validation.split_state(hx)
     options = (num_layers, bias, batch_first, dropout, training, bidirectional)

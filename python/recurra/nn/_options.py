@@ -34,7 +34,7 @@ class WithOptions(torch.nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in Settings._fields:
-            super().__setattr__("_has_options", True)
+            vars(self)["_has_options"] = True
         super().__setattr__(name, value)
 
     def _suffixes(self) -> list[str]:

@@ -17,8 +17,8 @@ def trace(
     module: torch.nn.Module, stock: type[torch.nn.Module], input: Any, *rest: Any, **own: Any
 ) -> Any:
     """torch.jit.trace gets torch's own op, which holds for any length; or None, if the call has
-    options. torch.fx keeps only torch.nn's modules whole, so it is given the call as one node; hooks
-    it has traced already."""
+    options. torch.fx keeps only torch.nn's modules whole, so it is given the call as one node;
+    hooks it has traced already."""
     own = {name: value for name, value in own.items() if value is not None}
     if isinstance(input, Proxy):
         return input.tracer.create_proxy("call_method", "forward", (module, input, *rest), own)

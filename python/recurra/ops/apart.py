@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
@@ -22,9 +21,11 @@ def run_apart(function: Callable[[], T], device: torch.device) -> T:
     def run() -> T:
         # The caller may be the very thread that autograd would give a backward pass to.
         alone = torch.autograd.set_multithreading_enabled(False)
-        with alone, torch.cuda.device(device) if stream else nullcontext():
-            with torch.cuda.stream(stream) if stream else nullcontext():
+        if stream is None:
+            with alone:
                 return function()
+        with alone, torch.cuda.device(device), torch.cuda.stream(stream):
+            return function()
 
     with ThreadPoolExecutor(1, "recurra") as pool:
         return pool.submit(run).result()

@@ -92,7 +92,7 @@ def _steps_and_batch(input: Tensor, batch_sizes: Tensor | None) -> Sequence[int]
 
 
 def as_extras(spec: Spec, request: Request, input: Tensor, batch_sizes: Tensor | None) -> Extras:
-    """For a validated input as the user gave it. The extras are those of its time-major, batched form."""
+    """From a validated input as the user gave it, the extras of its time-major, batched form."""
     lengths, reset, leading = request.lengths, request.reset, _steps_and_batch(input, batch_sizes)
     unbatched = len(leading) == (0 if spec.single_step else 1)
     transposed = spec.batch_first and len(leading) == 2
@@ -125,7 +125,7 @@ def check_op(spec: Spec, input: Tensor, extras: Extras) -> None:
     options, leading = spec.options, _steps_and_batch(input, extras.batch_sizes)
     if options.norm not in _NORMS.values():
         raise ValueError(f"norm must be 0, 1 or 2, got {options.norm}")
-    settings = Settings(*options[:2], list(_NORMS)[options.norm], *options[3:])  # type: ignore[call-arg]
+    settings = Settings(*options[:2], list(_NORMS)[options.norm], *options[3:])
     as_options(spec.kind, spec.proj_size, settings)
     if extras.lengths is not None:
         if input.dim() != 3:

@@ -162,8 +162,8 @@ def reference_gradients(
 
 
 def twice_differentiable(reference: Reference, results: Tensors, tensors: Tensors) -> Tensors:
-    """For the results of one of torch's fused ops, whose backward pass has no derivative. In a double
-    backward pass the reference steps in."""
+    """For the results of one of torch's fused ops, whose backward pass has no derivative. In a
+    double backward pass the reference steps in."""
     if not routing.needs_gradient(results) or routing.is_captured():
         return results
     return _Twice.apply((reference, len(results)), *results, *tensors)  # type: ignore[no-any-return]

@@ -156,7 +156,7 @@ def step(
     options: Options = PLAIN,
     request: Request | None = None,
 ) -> tuple[Any, Any, Any]:
-    """A single step. `weights` is [weight_ih, weight_hh, bias_ih, bias_hh, *norms]; a bias may be None."""
+    """`weights` is [weight_ih, weight_hh, bias_ih, bias_hh, *norms]; a bias may be None."""
     bias = True
     if weights[2] is None or weights[3] is None:
         biases = _both_or_neither(CELLS[kind].gates * hidden_size, *weights[2:4])

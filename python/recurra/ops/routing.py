@@ -197,11 +197,15 @@ def _warn_once(reason: str) -> None:
     warnings.warn(f"recurra runs on its slow reference; {reason}", RuntimeWarning, stacklevel=2)
 
 
+def usual_backend(like: Tensor) -> str:
+    return "triton" if like.is_cuda else "cpu"
+
+
 def choose(tensors: Sequence[Tensor | None], like: Tensor) -> Route:
     """The route for validated tensors, which have the dtype and device of `like`."""
     compiling = is_compiling()  # a compiled graph holds the op, which chooses again as it runs
     forced = None if compiling else _settings.get().forced
-    name = forced or ("triton" if like.is_cuda else "cpu")
+    name = forced or usual_backend(like)
     if name == "reference":
         reason = "chosen with recurra.backend"
     elif like.dtype not in KERNEL_DTYPES:

@@ -30,7 +30,7 @@ def run(
     extras: Extras,
     dropout: float | None = None,
 ) -> Result:
-    """The masks of the layers follow each other along the first axis. `dropout` acts between layers."""
+    """The layers' masks follow each other along the first axis. `dropout` acts between layers."""
     if route.backend == "stock" and (dropout is None or spec.layers == 1):
         return _stock(spec, x, h0, c0, weights, extras)
     if spec.layers == 1:
@@ -40,7 +40,7 @@ def run(
     for i in range(spec.layers):
         if i and dropout:  # never cuDNN's, which no seed or checkpoint can repeat
             x = torch.dropout(x, dropout, True)
-        own = (spec.part(weights, i, spec.layers), Extras(*extras[:3], *masks[i]))  # type: ignore[call-arg]
+        own = (spec.part(weights, i, spec.layers), Extras(*extras[:3], *masks[i]))
         x, hs[i], cs[i] = run(route, spec.layer(i), x, hs[i], cs[i], *own)
     return x, torch.cat(hs), torch.cat(cs) if spec.cell.has_c else None
 
@@ -73,7 +73,7 @@ def _stock(
     name = spec.cell.mode.lower()
     if spec.single_step:
         state = getattr(torch, f"{name}_cell")(x, hx, *weights)
-        return (None, *state) if has_c else (None, state, None)
+        return (None, state[0], state[1]) if has_c else (None, state, None)
 
     _allow_scattered_weights()
     tensors = (x, h0, c0, *weights, *extras)

@@ -149,7 +149,7 @@ def forward(
     def by_step(tensor: Tensor, packed: bool) -> Sequence[Tensor]:
         if spec.single_step:
             return [tensor]
-        return tensor.split(sizes) if packed else tensor.unbind()  # type: ignore[no-any-return]
+        return tensor.split(sizes) if packed else tensor.unbind()
 
     outputs, finals = [], []
     for direction, w in enumerate(spec.by_direction([weight.to(wide) for weight in weights])):

@@ -106,7 +106,9 @@ def _fault(trial: Trial, found: Tensors, truth: Tensors) -> str:
     return ""
 
 
-def seconds(call: Callable[[], Any], device: torch.device) -> float:
+def seconds(trial: Trial, route: Route, tensors: Tensors, work: int) -> float:
+    call, device = _passes(trial, route, tensors), tensors[0].device
+
     def burst(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
@@ -154,7 +156,7 @@ def measure(trial: Trial, device: torch.device, length: int) -> tuple[Record, bo
             ):
                 record[name] = fault
                 continue
-            points = [(work, seconds(_passes(trial, route, t), device)) for t, work in samples]
+            points = [(work, seconds(trial, route, t, work)) for t, work in samples]
             record[name] = _line(points) if points else [0.0, 0.0]
         except Exception as error:  # a compiler or a driver may fail in any way
             lasting = False

@@ -50,11 +50,9 @@ def choose(route: Route, norm: str, tensors: Tensors, train: bool) -> Route:
     weights, mask, *layers = tensors
     width = layers[0].shape[-1] if norm != "none" else _ANY_WIDTH
     frozen = weights.requires_grad and not any(layer.requires_grad for layer in layers)
-    described = (norm, *weights.shape, width, mask is not None, train and frozen)
-    trial, tokens = (
-        Layers(result_dtype(layers), False, train, *described),
-        layers[0].numel() // width,
-    )
+    described = (norm, len(layers), weights.shape[1], width, mask is not None, train and frozen)
+    trial = Layers(result_dtype(layers), False, train, *described)
+    tokens = layers[0].numel() // width
     return picking.pick(
         route, trial, trial.candidates(weights.device), weights.device, tokens, tokens
     )

@@ -1,4 +1,4 @@
-"""The candidates for a stack of recurrent layers: each Triton strategy that fits, and stock torch."""
+"""The candidates for recurrent layers: each Triton strategy that fits, and stock torch."""
 
 from __future__ import annotations
 
@@ -110,9 +110,9 @@ def choose(
 ) -> Route:
     """Takes a time-major batch. An op cannot hand over to stock torch, which leaves no reserve."""
     if (options := spec.options) != PLAIN:  # none of its numbers bears on the time
-        clips = (clip if clip is None else _FAR for clip in options[:2])
+        cell_clip, proj_clip = (clip if clip is None else _FAR for clip in options[:2])
         options = options._replace(eps=1e-2, zoneout=0.25 if options.zoneout else 0.0)
-        spec = spec._replace(options=type(options)(*clips, *options[2:]))  # type: ignore[call-arg]
+        spec = spec._replace(options=options._replace(cell_clip=cell_clip, proj_clip=proj_clip))
     batch, device = bucket(spec.batch_size(input, extras.batch_sizes)), input.device
     given = tuple([extra is not None for extra in extras])
     tf32, cudnn = uses_tf32(spec, input.dtype), torch.backends.cudnn.enabled

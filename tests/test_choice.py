@@ -1,0 +1,278 @@
+"""The choice of kernel. The interpreter stands in for a card, under a scripted clock."""
+
+import json
+import threading
+import warnings
+
+import pytest
+import torch
+from support import SMALL, assert_same, each_case, loss, outcome, pair
+from torch.utils.checkpoint import checkpoint
+
+import recurra
+from recurra._check.attention_cases import AttentionCase
+from recurra._check.cases import Case
+from recurra._check.mix_cases import MixCase
+from recurra._check.option_cases import CASES as OPTIONS
+from recurra._check.results import leaves
+from recurra.ops import routing
+
+pytest.importorskip("triton")
+
+from recurra.kernels import recurrence as kernels
+
+from recurra.ops.choice import attention, measuring, mix, picking, recurrence, store
+
+GRU = Case("GRU", 2, 9, steps=2, batch=1)
+
+
+class Card:
+    """`costs` has each candidate's seconds for a call, and for a unit of work."""
+
+    def __init__(self, device):
+        self.device, self.costs, self.timed, self.routes = device, {}, [], []
+
+    def seconds(self, trial, route, tensors, work):
+        name = route.strategy or route.backend
+        self.timed.append(name)
+        fixed, slope = self.costs.get(name, (9.0, 9.0))
+        return fixed + slope * work
+
+    def ran(self, module, *arguments, **named):
+        module(*arguments, **named)
+        return self.routes[-1].strategy or self.routes[-1].backend
+
+    def forget(self):
+        """As a new process would."""
+        store._known.clear()
+        picking._warned.clear()
+        self.timed.clear()
+
+
+@pytest.fixture
+def card(triton_kernel, monkeypatch, tmp_path):
+    card = Card(triton_kernel.device)
+    card.forget()
+    monkeypatch.setenv("RECURRA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(picking, "is_measured_on", lambda device: True)
+    monkeypatch.setattr(routing, "usual_backend", lambda like: "triton")
+    monkeypatch.setattr(measuring, "seconds", card.seconds)
+    monkeypatch.setattr("recurra.ops.recurrence.try_forward", None)
+    monkeypatch.setattr("recurra.ops.attention.try_forward", None)
+    for trial in (recurrence.Stack, attention.Heads, mix.Layers):
+        monkeypatch.setattr(trial, "SHORT", 2)
+        monkeypatch.setattr(trial, "LONG", (4, 4))
+    torch.use_deterministic_algorithms(False)
+    with routing._using(routing._Settings(observer=lambda _, route: card.routes.append(route))):
+        yield card
+    card.forget()
+
+
+@pytest.fixture
+def gru(card):
+    _, ours, (x, _) = pair(GRU, card.device)
+    with torch.no_grad():
+        yield ours, x
+
+
+def test_the_fastest_is_kept_for_each_length_without_measuring_again(card, gru):
+    card.costs = {"stock": (1.0, 3.0), "cooperative": (9.0, 1.0)}
+    module, x = gru
+    assert card.ran(module, x) == "stock"
+    assert card.timed == [n for n in ("resident", "cooperative", "stock", "stepwise") for _ in "ab"]
+    assert card.ran(module, x.repeat(3, 1, 1)) == "cooperative"
+    assert "stock torch: it is faster on this card" in recurra.explain(module, x)
+    assert len(card.timed) == 8
+    with recurra.backend("triton"):
+        assert card.ran(module, x) == "cooperative"
+
+
+def test_a_batch_bucket_and_training_are_classes_of_their_own(card, gru, monkeypatch):
+    monkeypatch.setattr(kernels, "legal_strategies", lambda *_: ["stepwise"])
+    module, x = gru
+    for batch, train, classes in [(3, False, 1), (4, False, 1), (5, False, 2), (5, True, 3)]:
+        with torch.set_grad_enabled(train):
+            module(x.expand(-1, batch, -1))
+        assert len(store._known) == classes
+
+
+def test_another_process_reads_the_choice_unless_versions_differ(card, gru, monkeypatch, tmp_path):
+    card.costs = {"stepwise": (1.0, 0.0)}
+    assert card.ran(*gru) == "stepwise"
+    assert len(list(tmp_path.glob("choices/*"))) == 1
+    card.forget()
+    assert card.ran(*gru) == "stepwise" and not card.timed
+    card.forget()
+    monkeypatch.setattr(store, "describe", lambda device: "another card")
+    assert card.ran(*gru) == "stepwise" and card.timed
+
+
+def test_a_damaged_or_unwritable_cache_is_harmless(card, monkeypatch, tmp_path):
+    trial, device, record = "a class", torch.device(card.device), {"a": [1.0, 0.0], "b": "wrong"}
+    store.keep(trial, device, record, True)
+    (path,) = tmp_path.glob("choices/*")
+    good = path.read_bytes()
+    spoiled = [{}, [], {"a": [1.0]}, {"a": [1.0, "x"]}, {"a": [float("nan"), 0.0]}, {"a": None}]
+    texts = [
+        b"",
+        good[:-9],
+        b"\xff\xfe\0",
+        b"[]",
+        b"null",
+        b"[" * 10**5,
+        good.replace(b"class", b"x"),
+    ]
+    texts += [json.dumps(json.loads(good) | {"record": own}).encode() for own in spoiled]
+    for text in [*texts, good]:
+        card.forget()
+        path.write_bytes(text)
+        assert store.recall(trial, device) == (record if text == good else None)
+    path.unlink()
+    path.mkdir()
+    for folder in (tmp_path, __file__):
+        card.forget()
+        monkeypatch.setenv("RECURRA_CACHE_DIR", str(folder))
+        assert store.recall(trial, device) is None
+        store.keep(trial, device, record, True)
+        assert store.recall(trial, device) == record
+    assert list(tmp_path.glob("choices/*")) == [path]
+
+
+@pytest.mark.parametrize("fault", ["wrong", "uncompilable"])
+def test_a_faulty_strategy_is_dropped_with_one_warning(card, monkeypatch, tmp_path, fault):
+    right, card.costs = kernels.backward, {"resident": (0.0, 0.0), "stepwise": (1.0, 0.0)}
+
+    def backward(strategy, *arguments):
+        if strategy == "resident" and fault == "uncompilable":
+            raise RuntimeError("ptxas has failed")
+        return [
+            g if g is None or strategy != "resident" else g * 1.01
+            for g in right(strategy, *arguments)
+        ]
+
+    monkeypatch.setattr(kernels, "backward", backward)
+    stock, ours, arguments = pair(GRU, card.device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_same(outcome(ours, arguments), outcome(stock, arguments))
+    (warning,) = (str(w.message) for w in caught if "recurra" in str(w.message))
+    assert "resident" in warning and ("differs" if fault == "wrong" else "ptxas") in warning
+    assert card.routes[-1].strategy == "stepwise"
+    # A compiler that is missing today may be there tomorrow.
+    assert any(tmp_path.glob("choices/*")) == (fault == "wrong")
+
+
+@pytest.mark.filterwarnings("ignore:recurra does not use")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_reference_runs_where_no_kernel_is_right(card, monkeypatch, compiled):
+    monkeypatch.setattr(measuring, "_fault", lambda *_: "it is wrong")
+    stock, ours, arguments = pair(AttentionCase("additive"), card.device)
+    if compiled:
+        torch._dynamo.reset()
+        ours = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    assert_same(outcome(ours, arguments), outcome(stock, arguments))
+    with recurra.backend("triton"), pytest.raises(RuntimeError, match="it is wrong"):
+        ours(*arguments)
+
+
+@pytest.mark.parametrize("why", ["capture", "deterministic", "switched off"])
+def test_the_fixed_rule_measures_nothing(card, gru, monkeypatch, why):
+    card.costs = {"stock": (0.0, 0.0)}
+    if why == "capture":
+        monkeypatch.setattr(picking, "is_capturing", lambda device: True)
+    elif why == "deterministic":
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    else:
+        monkeypatch.setenv("RECURRA_TUNE", "0")
+    assert card.ran(*gru) == "resident" and not store._known
+
+
+def test_a_capture_keeps_what_its_warm_up_chose(card, gru, monkeypatch):
+    card.costs = {"cooperative": (0.0, 0.0)}
+    packed = torch.nn.utils.rnn.pack_sequence([gru[1][:, 0]])
+    assert card.ran(*gru) == card.ran(gru[0], packed) == "cooperative"
+    monkeypatch.setattr(picking, "is_capturing", lambda device: True)
+    assert (card.ran(*gru), card.ran(gru[0], packed)) == ("cooperative", "stepwise")
+
+
+OTHERS = [
+    (OPTIONS[0], "resident"),
+    (OPTIONS[1], "stepwise"),
+    (Case("RNN", relu=True, num_layers=2, lengths=(2, 1)), "resident"),
+    (AttentionCase("additive", bias="qk", window=2, centers=True, dropout_p=0.2), "triton"),
+    (AttentionCase("dot", lengths=(2, 1), mask="bk"), "reference"),
+    (AttentionCase("dot", 3, 20, 8, 8, need_weights=False), "sdpa"),
+    (MixCase(norm="token", masked=True), "triton"),
+]
+
+
+@pytest.mark.filterwarnings("error:recurra")
+@pytest.mark.parametrize(("case", "name"), OTHERS, ids=str)
+def test_every_family_is_checked_and_timed_unseen(card, case, name):
+    """The random state, autocast and a checkpoint's count of saved tensors stay as they were."""
+    card.costs = {name: (0.0, 0.0)}
+    _, ours, arguments = pair(case, card.device, torch.bfloat16)
+    generator = (
+        torch.default_generator if card.device == "cpu" else torch.cuda.default_generators[0]
+    )
+    states = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        with torch.autocast(card.device, torch.bfloat16):
+            loss(checkpoint(ours, *arguments, use_reentrant=False)).backward()
+        states.append(generator.get_state())
+    assert torch.equal(*states)
+    assert (card.routes[0].strategy or card.routes[0].backend) == name
+    (record,) = store._known.values()
+    assert all(isinstance(entry, list) for entry in record.values())
+
+
+def test_threads_measure_a_class_once(card, gru):
+    card.costs = {"stock": (0.0, 0.0)}
+    threads = [threading.Thread(target=torch.no_grad()(gru[0]), args=gru[1:]) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(card.timed) == 8
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@each_case([*SMALL, Case("LSTM", num_layers=2, state=False)])
+def test_stock_torch_keeps_recurras_promises(card, monkeypatch, case):
+    """Backward in evaluation, double backward, and dropout from torch's generator."""
+    monkeypatch.setattr(recurrence, "choose", lambda *_: measuring.TORCH["stock"])
+    _, ours, arguments = pair(case, card.device)
+    ours.dropout, found = 0.5, []
+
+    def penalty(result):
+        (grad,) = torch.autograd.grad(loss(result), leaves(arguments)[0], create_graph=True)
+        return grad.square().sum()
+
+    for forced in (None, "reference"):
+        with routing._using(routing._settings.get()._replace(forced=forced)):
+            torch.manual_seed(0)
+            found.append(
+                [
+                    outcome(ours.train(), arguments),
+                    outcome(ours.eval(), arguments),
+                    outcome(ours, arguments, penalty),
+                ]
+            )
+    assert card.routes[0].backend == "stock"
+    assert_same(*found)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:recurra")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@each_case(
+    [Case("LSTM", 16, 128, 50, 8), Case("GRUCell", 16, 64), *(case for case, _ in OTHERS[4:])]
+)
+def test_on_a_real_clock_no_kernel_is_dropped(case, dtype):
+    store._known.clear()
+    _, ours, arguments = pair(case, "cuda", dtype)
+    outcome(ours, arguments)
+    (record,) = store._known.values()
+    assert record and all(0 < sum(entry) < 1 for entry in record.values()), record
