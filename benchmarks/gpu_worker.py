@@ -16,6 +16,7 @@ from recurra._bench.measure import measure
 from recurra._bench.rows import ROWS
 from recurra._check.attention_cases import AttentionCase
 from recurra._check.cases import Case
+from recurra._check.compare import without_tf32
 from recurra._check.mix_cases import MixCase
 from recurra._check.option_cases import CASES
 from recurra._check.results import evaluate
@@ -118,6 +119,7 @@ def main() -> None:
             from interpreter import checked_interpreter
 
             stack.enter_context(checked_interpreter())
+            stack.enter_context(without_tf32())  # which the CPU peers would not share
         parts: dict[str, Any] = {
             part.__name__: part for part in (describe, warm, time, exercise, show)
         }

@@ -103,10 +103,9 @@ class _Call:
 
     def launch(self, kernel: Any, grid: tuple[int, int], splits: int, *arguments: Any) -> None:
         sizes = Sizes(*map(disguise, (*self.numbers, splits)))
+        settings = tuning.settings(self.constants, kernel is attention_backward.gradients)
         with on_device(self.query):
-            launch(
-                kernel, grid, self.described, sizes, *arguments, **tuning.settings(self.constants)
-            )
+            launch(kernel, grid, self.described, sizes, *arguments, **settings)
 
 
 def forward(

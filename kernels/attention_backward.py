@@ -115,7 +115,7 @@ def _add_value_gradients(
     grad_context: tl.tuple, tile: tl.tuple, a: tl.tensor, sums: tl.tensor, C: tl.constexpr
 ) -> None:
     place, queries, live, keys, used = tile
-    for start in range(0, C.V, C.VALUES):
+    for start in tl.range(0, C.V, C.VALUES, disable_licm=C.FACTORS):
         d = start + tl.arange(0, C.VALUES)[None, :]
         grad = load_tile(grad_context, place, queries[:, None], d, live[:, None] & (d < C.V))
         more = multiply(tl.trans(a), grad, tl.zeros((C.KEYS, C.VALUES), C.WIDE), C.PRECISION)
@@ -149,10 +149,11 @@ def gradients(
         d_weight += own * C.D
 
     length, splits = length_of(inputs, sizes, place).to(tl.int32), reveal(sizes.splits).to(tl.int32)
-    for first_key in range(split * C.KEYS, length, splits * C.KEYS):
+    # What the compiler would hoist out of these loops does not fit the registers.
+    for first_key in tl.range(split * C.KEYS, length, splits * C.KEYS, disable_licm=C.FACTORS):
         keys = first_key + tl.arange(0, C.KEYS)
         start, stop = _queries_of(inputs, sizes, first_key, C)
-        for first in range(start, stop, C.QUERIES):
+        for first in tl.range(start, stop, C.QUERIES, disable_licm=C.FACTORS):
             queries = first + tl.arange(0, C.QUERIES)
             span = reach(inputs, sizes, place, queries, C)
             seen = look(inputs, place, queries, span, keys, C)

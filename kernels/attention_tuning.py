@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 
 from recurra._spec.attention import Inputs, Options
 
-from .tuning import ASSEMBLY, is_tf32
+from .tuning import ASSEMBLY, is_tf32, wrapped
 
 # The partial gradients of the queries, one for each split of the keys, take at most this much.
 _PARTIAL_BYTES = 128 << 20
@@ -48,10 +48,11 @@ def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Co
         queries, keys, depth = 1, 16, 512 // max(size, 4)
         values = depth if backward else 4 * depth
     elif additive:
-        queries, keys = 16, 16
-        depth, values = 8, 64 if size == 2 else 32
+        queries, keys = 16, 8 if backward and size == 4 else 16
+        depth, values = 8, 64 if size == 2 and not backward else 32
     elif size == 2 or tf32:
-        queries = keys = 32 if backward else 64
+        keys = 32 if backward else 64
+        queries = 16 if backward and width > 256 else keys
         depth = values = 128 // size
     else:
         queries, keys, depth, values = 16 if backward else 128 // size, 128 // size, 16, 128 // size
@@ -74,10 +75,12 @@ def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Co
     )
 
 
-def settings(chosen: Constants) -> dict[str, Any]:
+def settings(chosen: Constants, owns_keys: bool) -> dict[str, Any]:
     """The keyword arguments of a launch."""
-    wrapped = Constants(*map(tl.constexpr, chosen))
-    return {"C": wrapped, **ASSEMBLY, "num_warps": 8, "num_stages": 2}
+    found = {"C": wrapped(chosen), **ASSEMBLY, "num_warps": 8, "num_stages": 2}
+    if owns_keys and chosen.FACTORS:  # with any other settings, it spills on sm_90
+        found |= {"num_stages": 1} if chosen.PRECISE else {"maxnreg": None}
+    return found
 
 
 def row_splits(programs: int, band: int, tile: int, processors: int) -> int:

@@ -26,6 +26,7 @@ class Shape(NamedTuple):
     GATHERED: int  # how many gates the backward pass reads from the others at a time
     JOINED: bool  # whether shared memory has room to add up four gates at a time
     PIECES: int  # len(CHUNKS), which the interpreter cannot take
+    FULL: bool  # whether the registers lack room for what the compiler would hoist out of a loop
 
 
 class States(NamedTuple):
@@ -129,7 +130,7 @@ def forward_sequence(
     sizes, inside = (T, B, N), units < C.H
     clip, share = tl.full((), cell_clip, C.WIDE), tl.full((), zoneout, C.WIDE)
     arrivals = tl.zeros((), tl.int64)
-    for first_row in tl.range(start, B, stride, num_stages=1):
+    for first_row in tl.range(start, B, stride, num_stages=1, disable_licm=S.FULL):
         rows = first_row + tl.arange(0, S.ROWS)[:, None].to(tl.int64)
         place, span = (direction, rows, units), _lengths(layer, sizes, rows)
         x_biases = step.per_gate(layer.bias_ih, place, C)
@@ -143,7 +144,7 @@ def forward_sequence(
         coming_x = _inputs(x_gates, sizes, place, coming, C)
 
         # A pipelined loop would read the exchange before the barrier.
-        for index in tl.range(0, span[1], num_stages=1):
+        for index in tl.range(0, span[1], num_stages=1, disable_licm=S.FULL):
             moment, x = coming, coming_x
             live, mask = moment[1], moment[1] & inside
             old_h, old_c = step.after_reset(h, layer, moment), step.after_reset(c, layer, moment)
@@ -224,7 +225,7 @@ def backward_sequence(
     sizes, inside = (T, B, N), units < C.H
     clip, share = tl.full((), cell_clip, C.WIDE), tl.full((), zoneout, C.WIDE)
     arrivals = tl.zeros((), tl.int64)
-    for first_row in tl.range(start, B, stride, num_stages=1):
+    for first_row in tl.range(start, B, stride, num_stages=1, disable_licm=S.FULL):
         rows = first_row + tl.arange(0, S.ROWS)[:, None].to(tl.int64)
         place, span = (direction, rows, units), _lengths(layer, sizes, rows)
         factor = _load_state(layer.dropout_mask, sizes, place, C, S)
@@ -235,7 +236,7 @@ def backward_sequence(
         coming = _moment(layer, offsets, sizes, place, span, span[1] - 1)
         coming_tiles = _remains(layer, grads, sizes, place, coming, C)
 
-        for done in tl.range(0, span[1], num_stages=1):
+        for done in tl.range(0, span[1], num_stages=1, disable_licm=S.FULL):
             moment, remains = coming, coming_tiles
             live, mask, old_h = moment[1], moment[1] & inside, remains[C.SAVED]
             saved = ()  # type: tl.tuple

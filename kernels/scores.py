@@ -148,7 +148,7 @@ def _chunk_gradients(
     place, queries, live, keys, used = tile
     dq_at, dk_at, dw_at = sums
     DEPTH: tl.constexpr = C.GRADIENT_DEPTH // 2 if C.FACTORS and FORM == PLAIN else C.GRADIENT_DEPTH
-    for start in range(0, C.D, DEPTH):
+    for start in tl.range(0, C.D, DEPTH, disable_licm=C.FACTORS):
         d = start + tl.arange(0, DEPTH)[None, :]
         of_queries, of_keys = live[:, None] & (d < C.D), used[:, None] & (d < C.D)
         q = load_tile(inputs.query, place, queries[:, None], d, of_queries)

@@ -77,7 +77,8 @@ def _products(
     sums = ()  # type: tl.tuple
     for _ in tl.static_range(COUNT):
         sums += (tl.zeros((left.shape[0], right.shape[1]), wide),)
-    for start in range(0, DEPTH, BLOCK):
+    # The factor is 1. Knowing the bound, the compiler would unroll a short product until it spills.
+    for start in range(0, tl.num_programs(2) * DEPTH, BLOCK):
         k = start + tl.arange(0, BLOCK)
         a = tl.load(left + k[None, :], live & (k[None, :] < DEPTH), other=0.0)
         if factors is not None:

@@ -126,6 +126,7 @@ class Persistent:
             count = groups * spec.directions * barrier.SPACING.value
             counters = layer.x.new_zeros(count, dtype=torch.int64)
         h, c = (layer.new_state(spec.hidden_size) if flag else None for flag in wanted)
+        full = layer.dtype == torch.float64 or (plan.parts > 1 and plan.rows * plan.units >= 512)
         launch(
             kernel,
             (groups * plan.parts, spec.directions),
@@ -133,7 +134,7 @@ class Persistent:
             *(float(spec.options.cell_clip or 0), float(spec.options.zoneout), *layer.sizes),
             CELL=cell,
             C=layer.constants,
-            S=tuning.wrapped(persistent.Shape(*plan[:6], len(plan.chunks))),
+            S=tuning.wrapped(persistent.Shape(*plan[:6], len(plan.chunks), full)),
             num_warps=plans.WARPS,
             num_stages=1,
             launch_cooperative_grid=plan.parts > 1,

@@ -79,12 +79,11 @@ def stage(
     """
     large = batch > 64 and (dtype.itemsize == 2 or uses_tf32(spec, dtype))
     rows = units = 32 if large else 16
-    warps = 4
+    warps = 8 if large else 4
     if cell and spec.options.norm:  # a thread has four units, if there are threads enough
         rows, units = 1, plans.bucket(spec.hidden_size)
         warps = min(max(units // 128, 1), 16)
-    # Given all 255, the assembler unrolls short products until it spills; but float64 needs them.
-    registers = min(2048 // warps, 255) if dtype == torch.float64 or rows == 1 else None
+    registers = min(2048 // warps, 255)
     settings = ASSEMBLY | {"maxnreg": registers, "num_warps": warps, "num_stages": 3}
     # A product of one block has no loop, and then all its operands are in registers at once.
     block = min(128 // dtype.itemsize, max(plans.bucket(spec.state_size) // 2, 16))

@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -84,3 +85,11 @@ def python(*arguments, status=0, **environment):
     run = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
     assert run.returncode == status, run.stdout + run.stderr
     return run
+
+
+def run_page(path):
+    """Runs the Python blocks of a page of the manual, and gives the names that they define."""
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (TESTS.parent / path).read_text(), re.DOTALL):
+        exec(block, names)
+    return names

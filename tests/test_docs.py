@@ -3,15 +3,13 @@
 import re
 
 import pytest
-from support import TESTS
+from support import TESTS, run_page
 
 PAGES = [TESTS.parent / "README.md", *sorted(TESTS.parent.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
-    text, names = page.read_text(), {}
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(block, names)
-    links = re.findall(r"\]\((?!http)([^)#]+)", text)
+    run_page(page)
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []

@@ -135,6 +135,8 @@ def check_op(spec: Spec, input: Tensor, extras: Extras) -> None:
     if extras.reset is not None:
         _check_tensor("reset", extras.reset, leading, torch.bool, input)
     if extras.dropout_mask is not None:
+        if extras.dropout_mask.requires_grad:
+            raise ValueError("dropout_mask has no gradient, and must not require one")
         shape = spec.state_shape(leading[-1], spec.state_size)
         _check_tensor("dropout_mask", extras.dropout_mask, shape, compute_dtype(input.dtype), input)
     if extras.zoneout_mask is not None:
