@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CPP := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
 .PHONY: bench build check example figures format gpu-report lint test test-cpp \
-	test-install test-slow
+	test-install test-models test-slow
 
 bench: build
 	$(BIN)/recurra bench $(ARGS)
@@ -20,6 +20,12 @@ test: build
 # Every GPU benchmark row's kernels, compiled for three architectures.
 test-slow: build
 	$(BIN)/pytest -q -m slow -n auto --maxprocesses 4 $(ARGS)
+
+# Without their own requirements, these leave torch as it is.
+test-models: build
+	$(BIN)/pip install --quiet sb3-contrib transformers
+	$(BIN)/pip install --quiet --no-deps openunmix resemblyzer torchaudio
+	$(BIN)/pytest -q --confcutdir tests/models tests/models $(ARGS)
 
 # With the torch that $(PYTHON) has: it sets up nothing, and needs no network.
 gpu-report:

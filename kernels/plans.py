@@ -68,7 +68,8 @@ def bucket(count: int) -> int:
 def resident(work: Work, card: Card) -> Plan | None:
     units = max(bucket(work.width), _DEPTH)
     weights = work.gates * units * units
-    if _ROWS * units > _RESIDENT_TILE or (not work.tensor_cores and weights > _UNROLLED_WEIGHTS):
+    unrolled = 0 if work.tensor_cores else weights * (4 if work.itemsize == 8 else 1)
+    if _ROWS * units > _RESIDENT_TILE or unrolled > _UNROLLED_WEIGHTS:
         return None
     # The backward pass has an operand for each gate. A tile changes layout in the compute dtype.
     tiles = _ROWS * units * (work.gates * work.itemsize + max(work.itemsize, 4))

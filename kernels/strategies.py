@@ -126,7 +126,10 @@ class Persistent:
             count = groups * spec.directions * barrier.SPACING.value
             counters = layer.x.new_zeros(count, dtype=torch.int64)
         h, c = (layer.new_state(spec.hidden_size) if flag else None for flag in wanted)
-        full = layer.dtype == torch.float64 or (plan.parts > 1 and plan.rows * plan.units >= 512)
+        full = (
+            plan.parts > 1
+            and (plan.units if kernel is persistent.forward_sequence else plan.rows) > 16
+        )
         launch(
             kernel,
             (groups * plan.parts, spec.directions),

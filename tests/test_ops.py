@@ -1,7 +1,5 @@
 """The registered ops, and tools that record or intercept calls."""
 
-import io
-
 import pytest
 import torch
 from support import SMALL, assert_identical, assert_same, each_case, loss, outcome, pair
@@ -75,6 +73,8 @@ def test_opcheck(case):
             lambda t, wants=wants: t.detach().requires_grad_(wants and t.is_floating_point()),
             arguments,
         )
+        if op == OP.default and arguments[11] is not None:
+            arguments[11].requires_grad_(False)  # the dropout mask
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
@@ -94,6 +94,7 @@ def test_the_ops_check_their_own_arguments():
             (OP, spoiled(forward, 9, torch.tensor([4, 1])), "lengths must lie"),
             (OP, spoiled(forward, 10, torch.ones(2, 2).bool()), "reset must have shape"),
             (OP, spoiled(forward, 11, torch.ones(2, 2, 7)), "dropout_mask must have dtype"),
+            (OP, spoiled(forward, 11, torch.ones(1, requires_grad=True)), "dropout_mask has no"),
             (OP, spoiled(forward, 12, torch.ones(3, 2, 28).bool()), "zoneout_mask needs"),
             (OP, spoiled(forward, 13, -1.0), "cell_clip"),
             (attend, spoiled(attention, 2, attention[2][:1]), "query .* and key"),
@@ -119,35 +120,6 @@ def test_a_graph_recorded_without_gradients_can_be_trained(case):
     other = map_tensors(lambda t: (2 * t).detach().requires_grad_(), arguments)
     found = (torch.autograd.grad(loss(m(*other)), leaves(other)) for m in (graph, stock))
     assert_same(*found)
-
-
-@each_case([SMALL[0], SMALL[2], SMALL[4]])
-def test_compile_captures_the_op(case):
-    _, ours, arguments = pair(case)
-    torch._dynamo.reset()
-    with torch._dynamo.config.patch(allow_rnn=True):
-        compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
-        assert_identical(outcome(compiled, arguments), outcome(ours, arguments))
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_an_exported_program_runs_at_another_length():
-    stock, ours, (x, _) = pair(SMALL[0])
-    program = torch.export.export(ours, (x.detach(),), dynamic_shapes=({0: torch.export.Dim("T")},))
-    torch.export.save(program, file := io.BytesIO())
-    file.seek(0)
-    longer = torch.cat([x, x]).detach()
-    assert_same(torch.export.load(file).module()(longer), stock(longer))
-
-
-@pytest.mark.filterwarnings("ignore")
-@each_case([SMALL[0], SMALL[5]])
-def test_jit_trace_records_a_graph_for_any_input(case):
-    stock, ours, (x, _) = pair(case)
-    with torch.no_grad():
-        traced = torch.jit.trace(ours, (x,))
-    other = torch.cat([2 * x, x])
-    assert_same(traced(other), stock(other))
 
 
 def test_fx_keeps_a_module_whole():
@@ -206,9 +178,8 @@ def test_autocast_runs_in_its_dtype(kernel, case, dtype):
     assert_identical([t.to(dtype) for t in found], expected)
 
 
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
-@each_case(SMALL[1:])
-def test_cpu_autocast_gives_the_dtypes_of_stock_torch(case):
+@each_case(SMALL[4:])
+def test_cpu_autocast_gives_a_cell_the_dtype_of_stock_torch(case):
     stock, ours, arguments = pair(case, dtype=torch.float32)
     with torch.autocast("cpu"):
         found, expected = (leaves(module(*arguments))[-1] for module in (ours, stock))

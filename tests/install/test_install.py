@@ -21,6 +21,16 @@ expected = lstm(x)
 torch.testing.assert_close(recurra.convert(lstm)(x), expected)
 print(recurra.explain(lstm, x))
 """
+# With --strict, mypy also fails on an `ignore` that meets no error.
+TYPED = """
+from typing_extensions import assert_type
+import torch, recurra
+lstm, x = recurra.nn.LSTM(3, 4, cell_clip=3.0), torch.randn(5, 2, 3)
+assert_type(recurra.convert(torch.nn.GRU(3, 4)), torch.nn.GRU)
+assert_type(lstm.forward(x, lengths=[5, 2])[0], torch.Tensor)
+assert_type(recurra.functional.dot_attention(x, x, x)[0], torch.Tensor)
+recurra.nn.LSTM(3, 4, zoneout="much")  # type: ignore[arg-type]
+"""
 # For a quick build: it does not optimise, and names no architecture, so only the baseline is built.
 QUICK_COMPILER = """#!/bin/sh
 if [ "$1" = -dumpmachine ]; then echo generic; else exec c++ "$@" -O0; fi
@@ -64,6 +74,10 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", ROOT / "dist", cwd=checkout)
     (wheel,) = ROOT.glob("dist/*.whl")
     assert "cpu kernel" in install_and_use(tmp_path, wheel).stdout
+
+    (tmp_path / "user.py").write_text(TYPED)
+    mypy = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", ROOT / "build" / "mypy-user"]
+    run(*mypy, "user.py", cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
 
 
 def test_offline_without_build_isolation(checkout, tmp_path):

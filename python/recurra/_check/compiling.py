@@ -38,7 +38,8 @@ _MASKS = ("lengths", "reset", "dropout_mask", "zoneout_mask")
 # Each strategy, cell, dtype, option, tile size and stage of a step, and widths of one.
 LAYERS = (
     Layer(Spec(LSTM, 64, 256, bidirectional=True), 8, torch.float32),
-    Layer(Spec(LSTM, 64, 768), 128, torch.bfloat16),
+    Layer(Spec(LSTM, 64, 768), 128, torch.bfloat16, strategy="stepwise"),
+    Layer(Spec(LSTM, 64, 768), 16, torch.bfloat16, strategy="cooperative"),
     Layer(
         Spec(LSTM, 15, 50, 20, bias=False, options=CellOptions(3.0, 3.0, JOINT)), 1, torch.float16
     ),

@@ -8,14 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from recurra._spec import compute_dtype
-from recurra.nn._memory import Lengths, PreparedMemory, check_mask, check_rows, without_padding
+from recurra.nn._memory import (
+    Lengths,
+    PreparedMemory,
+    check_mask,
+    check_rows,
+    split_heads,
+    without_padding,
+)
+from recurra.nn._tracing import Unscriptable
 from recurra.ops import checks
 from recurra.ops.attention import attend
 
 Memory = Tensor | PreparedMemory
 
 
-class _Attention(nn.Module):
+class _Attention(Unscriptable):
     """Arguments and shapes. A subclass projects the keys, and calls `_attend`."""
 
     weight: Any  # of the additive score; None for a dot product
@@ -45,7 +53,7 @@ class _Attention(nn.Module):
 
     def _split(self, tensor: Tensor) -> Tensor:
         heads = self.num_heads
-        return tensor if heads == 1 else torch.unflatten(tensor, -1, (heads, -1)).transpose(1, 2)
+        return tensor if heads == 1 else split_heads(tensor, heads)
 
     def prepare(
         self, memory: Tensor, lengths: Lengths = None, *, mask: Tensor | None = None
@@ -326,7 +334,7 @@ class LocationSensitiveAttention(_Attention):
             )
         if keys:  # a convolution needs some
             features = self.location_conv(history.to(dtype))
-            located = prepared.keys + self.location_proj(features.mT)
+            located = prepared.keys + self.location_proj(features.transpose(1, 2))
             prepared = PreparedMemory(located, *prepared[1:])
         context, weights = self._attend(self.query_proj(query), prepared, mask, True)
         return context, weights, torch.stack([weights, history[:, 1] + weights], 1)

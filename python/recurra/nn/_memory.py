@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recurra.ops import checks
+from recurra.ops import checks, routing
 
 Lengths = Tensor | Sequence[int] | None
 
@@ -29,6 +29,7 @@ class PreparedMemory(NamedTuple):
 
 
 def check_rows(name: str, tensor: Tensor, width_name: str, width: int, *ranks: int) -> None:
+    routing.quiet_tracer()
     checks.check_tensor(name, tensor)
     if tensor.dim() not in ranks:
         forms = {2: f"(batch, {width_name})", 3: f"(batch, length, {width_name})"}
@@ -61,10 +62,17 @@ def without_padding(
         check_mask(mask, memory, (batch, keys))
     if lengths is not None:
         lengths = checks.as_lengths("lengths", lengths, batch, keys, memory.device)
-    if torch.is_grad_enabled():
+    if routing.may_differentiate():
         if lengths is not None:
             real = torch.arange(keys, device=memory.device) < lengths[:, None]
             mask = real if mask is None else mask & real
         if mask is not None:
             memory = memory.where(mask[..., None], 0)
     return memory, lengths
+
+
+def split_heads(tensor: Tensor, heads: int) -> Tensor:
+    """(B, length, heads * D) to (B, heads, length, D). The legacy ONNX exporter would freeze the
+    sizes of `unflatten`."""
+    batch, length, width = tensor.shape
+    return tensor.reshape(batch, length, heads, width // heads).transpose(1, 2)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from recurra._spec import compute_dtype
+from recurra.nn._tracing import Unscriptable
 from recurra.ops import checks
 from recurra.ops.mix import as_layers, check_count, mix
 
@@ -25,7 +26,7 @@ def _softmax(logits: Tensor) -> Tensor:
     return logits.softmax(0, dtype=compute_dtype(logits.dtype))
 
 
-class TransparentAttention(nn.Module):
+class TransparentAttention(Unscriptable):
     """Gives each of `num_outputs` decoder layers its own softmax mix of `num_sources` layers.
 
     This is the transparent attention of Bapna et al. (2018), where the sources are the embedding
@@ -79,7 +80,7 @@ class TransparentAttention(nn.Module):
         return mix(sources, weights, _norm(self.do_layer_norm), mask, self)  # type: ignore[no-any-return]
 
 
-class ScalarMix(nn.Module):
+class ScalarMix(Unscriptable):
     """ELMo's mix, gamma * sum_k softmax(scalar_parameters)_k * tensors[k], with AllenNLP's keys.
 
     Args:

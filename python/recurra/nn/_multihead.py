@@ -1,4 +1,4 @@
-"""MultiheadAttention. What _layers.py says of attributes holds here too."""
+"""MultiheadAttention. What _options.py says of attributes holds here too."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn import functional
 
 from recurra._spec import compute_dtype
-from recurra.nn._tracing import is_traced, trace
+from recurra.nn._memory import split_heads
+from recurra.nn._tracing import Unscriptable, trace
 from recurra.ops import checks, routing
 from recurra.ops.attention import attend
 
 
-class MultiheadAttention(torch.nn.MultiheadAttention):
+class MultiheadAttention(Unscriptable, torch.nn.MultiheadAttention):
     """`torch.nn.MultiheadAttention` on fused kernels, with the same arguments and parameters.
 
     Where torch gives NaN, for a query whose keys are all masked or for NaN in a masked key, this
@@ -34,7 +36,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         rest = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
-        if is_traced(query):
+        if isinstance(query, Proxy):
             return trace(self, torch.nn.MultiheadAttention, query, key, value, *rest)  # type: ignore[no-any-return]
         if any(isinstance(t, Tensor) and t.is_nested for t in (query, key, value)):
             routing.leave_to_stock(self, "nested tensors")
@@ -46,11 +48,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         causal = bool(is_causal) and key_padding_mask is None and not need_weights
         mask, bias = _masks(self, key_padding_mask, None if causal else attn_mask)
         itself = key is query and value is query
-        if torch.is_grad_enabled() and not itself:
+        if routing.may_differentiate() and not itself:
             key, value = _without_padding(key, value, mask, bias, axis)
-
-        def split(x: Tensor) -> Tensor:
-            return torch.unflatten(x, -1, (heads, self.head_dim)).transpose(1, 2)
 
         projected = _project(self, query, key, value)
         q, k, v = (x.transpose(0, 1 - axis) if batched else x[None] for x in projected)
@@ -58,7 +57,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         if bias is not None and bias.dtype != q.dtype:
             bias = bias.to(compute_dtype(q.dtype))
         context, weights = attend(
-            *(split(q), split(k), split(v), None, None, mask, None, bias, causal),
+            *(split_heads(q, heads), split_heads(k, heads), split_heads(v, heads)),
+            *(None, None, mask, None, bias, causal),
             dropout_p=self.dropout if self.training else 0.0,
             need_weights=bool(need_weights),
             owner=self,
@@ -88,6 +88,7 @@ def _check(
     is_causal: bool,
 ) -> int:
     """Raises torch's types of exception. Gives the axis of the length."""
+    routing.quiet_tracer()
     masks = {"key_padding_mask": padding, "attn_mask": attn_mask}
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         checks.check_tensor(name, tensor)
@@ -139,11 +140,11 @@ def _masks(
     module: MultiheadAttention, padding: Tensor | None, attn_mask: Tensor | None
 ) -> tuple[Any, Any]:
     """torch's two masks, where True excludes and numbers are added, as 4-D (mask, bias)."""
-    given = []
+    given, heads = [], module.num_heads
     if padding is not None:
         given.append(padding[:, None, None] if padding.dim() == 2 else padding[None, None, None])
     if attn_mask is not None and attn_mask.dim() == 3:
-        given.append(torch.unflatten(attn_mask, 0, (-1, module.num_heads)))
+        given.append(attn_mask.reshape(attn_mask.shape[0] // heads, heads, *attn_mask.shape[1:]))
     elif attn_mask is not None:
         given.append(attn_mask[None, None])
     mask = bias = None
@@ -196,7 +197,7 @@ def _has_fast_path(module: MultiheadAttention, query: Tensor) -> bool:
         return False
     weights = (module.in_proj_weight, module.in_proj_bias, *module.out_proj.parameters())
     allowed = torch.backends.mha.get_fastpath_enabled() and not torch.is_autocast_enabled()
-    return allowed and not routing.needs_gradient((query, *weights))
+    return allowed and not routing.is_tracing() and not routing.needs_gradient((query, *weights))
 
 
 def _with_extra_keys(

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from recurra._spec.recurrence import NORM_NAMES, PLAIN, Options
+from recurra.nn._tracing import Unscriptable, warn_of_quantization
 from recurra.ops.cell_options import Request, Settings, as_options, draw_flags
 
 DEFAULTS = Settings()
 
 
-class WithOptions(torch.nn.Module):
+class WithOptions(Unscriptable):
     cell_clip: float | None = None
     proj_clip: float | None = None
     layer_norm: str | None = None
@@ -35,6 +36,8 @@ class WithOptions(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in Settings._fields:
             vars(self)["_has_options"] = True
+        elif name == "qconfig":
+            warn_of_quantization(self)
         super().__setattr__(name, value)
 
     def _suffixes(self) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 from recurra._spec.attention import Inputs, Options
 from recurra.native.attention import try_forward
@@ -13,6 +14,7 @@ from recurra.ops import attention_validation as validation
 from recurra.ops import choice, differentiable, routing, sdpa
 from recurra.ops.attention_call import Attention
 from recurra.ops.autocast import autocast_dtype, cast
+from recurra.ops.profiling import named
 from recurra.ops.routing import may_go_direct, needs_gradient
 
 # Scores are kept for the backward pass while a query's are at most this many times its own size.
@@ -42,6 +44,7 @@ def attend(
     module. `seed` takes the place of the one that dropout would draw."""
     validation.check_query(query)
     if scale is None:
+        routing.quiet_tracer()
         scale = max(int(query.shape[-1]), 1) ** -0.5
     options = validation.as_options(scale, causal, window, offset, dropout_p, need_weights)
     tensors = (query, key, value, weight, bias, centers, mask, key_lengths, seed)
@@ -54,7 +57,11 @@ def attend(
         and not needs_gradient(tensors)
         and (query.shape[-2] == 1 or not sdpa.could_run(options, tensors))
     ):
-        result: tuple[Tensor, Any] | None = try_forward(options, tensors, None, None)
+        result: tuple[Tensor, Any] | None
+        if profiler._is_profiler_enabled:
+            result = named("attention", query, try_forward, options, tensors, None, None)
+        else:
+            result = try_forward(options, tensors, None, None)
         if result is not None:
             return result
 
@@ -69,6 +76,7 @@ def attend(
 
 
 def _run(options: Options, inputs: Inputs, owner: object) -> tuple[Tensor, Any]:
+    routing.quiet_tracer()
     inputs = validation.as_inputs(options, inputs)
     route = routing.choose(inputs, inputs.query)
     may_hand_over = not (route.forced or route.reason) and sdpa.can_run(options, inputs)

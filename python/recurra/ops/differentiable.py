@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from recurra.ops import routing
+from recurra.ops.profiling import named
 from recurra.ops.routing import Route
 
 # Arguments, results or gradients; an absent one is None.
@@ -102,13 +103,15 @@ def run(route: Route, call: Call, tensors: Tensors) -> Tensors:
     if route.backend == "reference" or call.is_empty(tensors):
         return call.reference(tensors)
     save = routing.needs_gradient(tensors)
-    if routing.is_captured():
+    if routing.is_captured() or routing.is_tracing():
+        # Such a graph runs in either mode, and its op makes a reserve when it meets a gradient.
+        save = save and not (routing.is_tracing() or torch.compiler.is_exporting())
         results = getattr(torch.ops.recurra, call.OP)(save, *call.arguments(tensors))
         return only_present(call, results)
     check_storage(call, tensors)
     if save:
-        return _Eager.apply((route, call), *tensors)  # type: ignore[no-any-return]
-    return call.forward(route, tensors, False)[0]
+        return _Recurra.apply((route, call), *tensors)  # type: ignore[no-any-return]
+    return named(call.OP, tensors[0], call.forward, route, tensors, False)[0]
 
 
 def only_present(call: Call, parts: Tensors) -> Tensors:
@@ -125,11 +128,12 @@ def gradients(ctx: Any, incoming: Tensors) -> Tensors:
     reason = "double backward" if torch.is_grad_enabled() else routing.why_unreadable(incoming)
     if reason and route.forced:
         raise routing.refusal(route.backend, reason)
-    if reason or reserve is None:
+    if reason:
         return reference_gradients(call.reference, tensors, incoming, needs)
     if not routing.is_captured():
         check_storage(call, tensors)
-        return call.backward(route, tensors, reserve, incoming, needs)  # type: ignore[no-any-return]
+        arguments = (route, tensors, reserve, incoming, needs)
+        return named(f"{call.OP}_backward", tensors[0], call.backward, *arguments)
     op = getattr(torch.ops.recurra, f"{call.OP}_backward")
     return _spread(op(reserve, incoming, needs, *call.arguments(tensors)), needs)
 
@@ -186,11 +190,13 @@ class _Twice(torch.autograd.Function):
         return None, *[None] * len(incoming), *found
 
 
-class _Eager(torch.autograd.Function):
+class _Recurra(torch.autograd.Function):
+    """Profiles and `grad_fn` show its name."""
+
     @staticmethod
     def forward(ctx: Any, how: tuple[Route, Call], *tensors: Any) -> Any:
         ctx.route, ctx.call = route, call = how
-        results, reserve = call.forward(route, tensors, True)
+        results, reserve = named(call.OP, tensors[0], call.forward, route, tensors, True)
         ctx.save_for_backward(reserve, *tensors)
         ctx.set_materialize_grads(False)
         return tuple(results)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from recurra._spec import compute_dtype
 from recurra._spec.recurrence import KINDS, Extras, Options, Result, Spec
-from recurra.ops import cell_options, choice, differentiable, library, routing, validation
+from recurra.ops import cell_options, choice, differentiable, library, onnx, routing, validation
 from recurra.ops.differentiable import Call, Tensors
 from recurra.ops.routing import Route
 from recurra.reference import recurrence as reference
@@ -52,7 +52,8 @@ class _Layer(Call):
         return bool(tensors[0].numel() == 0 or self.spec.hidden_size == 0)
 
     def reference(self, tensors: Tensors) -> Tensors:
-        return reference.forward(self.spec, *grouped(tensors))
+        unrolls = not self.spec.single_step and routing.is_onnx_export()
+        return (onnx.run if unrolls else reference.forward)(self.spec, *grouped(tensors))
 
     def forward(self, route: Route, tensors: Tensors, save: bool) -> Any:
         parts, reserve = grouped(tensors), self.new_reserve(tensors) if save else None

@@ -148,11 +148,12 @@ class _Derivative(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, how: tuple[Route, Call, bool], *tensors: Any) -> Any:
         ctx.route, ctx.call, save = how
-        results = _below_autograd(ctx.call, tensors, save)
-        ctx.save_for_backward(results[-1] if save else None, *tensors)
-        ctx.mark_non_differentiable(results[-1])
+        *results, reserve = _below_autograd(ctx.call, tensors, True)
+        ctx.save_for_backward(reserve, *tensors)
+        reserve = reserve if save else tensors[0].new_empty(0)
+        ctx.mark_non_differentiable(reserve)
         ctx.set_materialize_grads(False)
-        return tuple(results)
+        return *results, reserve
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:

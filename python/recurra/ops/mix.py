@@ -18,6 +18,7 @@ from recurra.reference import mix as reference
 
 def as_layers(layers: Any, name: str = "layers") -> list[Tensor]:
     """Checks a sequence of layers, or a tensor that is their stack."""
+    routing.quiet_tracer()
     if layers is None:
         raise TypeError(
             f"{name} must be a sequence of tensors, got None; a Hugging Face model returns its "

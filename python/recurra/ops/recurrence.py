@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd import profiler
 from torch.nn.utils.rnn import PackedSequence
 
 from recurra._spec.recurrence import (
     CELLS,
-    GRU,
-    LSTM,
     PLAIN,
     Description,
     Extras,
@@ -24,6 +23,7 @@ from recurra.ops import choice, routing, stack, validation
 from recurra.ops.autocast import autocast_dtype, cast
 from recurra.ops.cell_options import Request, as_extras
 from recurra.ops.checks import check_tensor
+from recurra.ops.profiling import named
 from recurra.ops.routing import may_go_direct, needs_gradient
 
 
@@ -46,7 +46,12 @@ def recurrent(
         and not (is_grad_enabled() and needs_gradient((input, h0, c0, *weights)))
     ):
         extras = request and (None, request.lengths, request.reset, None, None)
-        result: Result | None = try_forward(description, input, h0, c0, weights, extras, None)
+        result: Result | None
+        if profiler._is_profiler_enabled:
+            arguments = (description, input, h0, c0, weights, extras, None)
+            result = named("recurrent_layer", input, try_forward, *arguments)
+        else:
+            result = try_forward(description, input, h0, c0, weights, extras, None)
         if result is not None:
             return result
 
@@ -55,22 +60,21 @@ def recurrent(
     if packed is not None:
         input = packed.data
     if torch._C._is_any_autocast_enabled():
-        dtype = _autocast_dtype(spec, input, h0 if c0 is None else c0, packed is not None)
+        dtype = _autocast_dtype(spec, input, h0 if c0 is None else c0)
         input, h0, c0, *weights = (cast(tensor, dtype) for tensor in (input, h0, c0, *weights))
         with torch._C._DisableAutocast():
             return _run(spec, input, h0, c0, weights, dropout, owner, packed, request)
     return _run(spec, input, h0, c0, weights, dropout, owner, packed, request)
 
 
-def _autocast_dtype(spec: Spec, input: Any, state: Any, packed: bool) -> torch.dtype | None:
-    """The dtype of the stock module's results; None if autocast does not apply."""
+def _autocast_dtype(spec: Spec, input: Any, state: Any) -> torch.dtype | None:
+    """None if autocast does not apply."""
     dtype = autocast_dtype(input)
     if dtype is None:
         return None
-    # On the CPU these keep a float32 state. Rounded at each call, a stream's c would stop growing.
-    one_dnn = not (spec.single_step or packed or spec.proj_size)
-    keeps_state = input.is_cpu and (spec.kind == GRU or (spec.kind == LSTM and not one_dnn))
-    if keeps_state and getattr(state, "dtype", input.dtype) == torch.float32:
+    # As torch's do. Rounded at each call, a stream's c would stop growing.
+    keeps_state = input.is_cpu and spec.single_step and spec.cell.gates > 1
+    if keeps_state and getattr(state, "dtype", None) == torch.float32:
         return torch.float32
     return dtype
 
@@ -129,6 +133,9 @@ def _route(
     if spec.batch_first:
         spec = spec._replace(batch_first=False)
     tensors = (x, h, c, *weights)
+    # A trace of the reference would be unrolled.
+    if routing.is_tracing() and not (spec.single_step or routing.is_onnx_export()):
+        return stack.run(routing.Route("op"), spec, x, h, c, weights, extras, dropout or None)
     route = routing.choose((*tensors, *extras[1:]), x)
     if route.backend == "triton" and not routing.is_captured() and x.numel() and spec.hidden_size:
         train, layerwise = needs_gradient(tensors), dropout > 0 and spec.layers > 1

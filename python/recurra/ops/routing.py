@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,7 +32,8 @@ BACKENDS = ("reference", "cpu", "triton", "cuda")
 
 
 class Route(NamedTuple):
-    backend: str  # one of BACKENDS, or torch's own code: "sdpa" or "stock"
+    # One of BACKENDS; torch's own code, "sdpa" or "stock"; or "op", for a tracer to record.
+    backend: str
     reason: str = ""  # why it is the reference or stock torch
     forced: bool = False
     strategy: str = ""  # of a backend that has several
@@ -115,6 +117,27 @@ def is_captured() -> bool:
     )
 
 
+def is_tracing() -> bool:
+    return not is_dynamo_compiling() and _is_tracing()
+
+
+def may_differentiate() -> bool:
+    """A trace runs in either mode, and torch checks that it is the same in both."""
+    return is_grad_enabled() or is_tracing()
+
+
+def quiet_tracer() -> None:
+    """Checks compare sizes, and torch.jit.trace warns of each. torch exempts its own code alike."""
+    if is_tracing():
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"recurra\.")
+
+
+def is_onnx_export() -> bool:
+    if is_dynamo_compiling() or not (is_compiling() or _is_tracing()):
+        return False
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
 def may_go_direct() -> bool:
     """Whether the CPU kernel may be called behind torch's back.
 
@@ -137,6 +160,8 @@ def why_unreadable(tensors: Sequence[Tensor | None]) -> str:
         return "a torch.func transform is active"
     dual = forward_ad._current_level >= 0
     if is_compiling():
+        if is_onnx_export():
+            return "ONNX export"
         return "forward-mode differentiation" if dual else ""
     if _is_tracing():
         return "torch.jit.trace is recording"
@@ -157,6 +182,8 @@ def is_known(condition: bool) -> bool:
     """False for a condition on a dynamic size, on which a compiler would otherwise specialise."""
     if not is_compiling() and type(condition) is bool:
         return condition
+    if isinstance(condition, Tensor):  # a size under torch.jit.trace
+        return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from recurra._spec.recurrence import RNN_RELU, RNN_TANH, Spec
 from recurra.ops.checks import check_device, check_like, check_tensor
+from recurra.ops.routing import quiet_tracer
 
 
 def _name(spec: Spec) -> str:
@@ -154,6 +155,7 @@ def check_call(
     batch_sizes: Tensor | None,
 ) -> None:
     """Checks a call as the user makes it: batch-first and unbatched input included."""
+    quiet_tracer()
     _check_input(spec, input, batch_sizes is not None)
     _check_weights(spec, weights, input)
     batch = None
@@ -183,6 +185,7 @@ def infer_sizes(
     norm: int = 0,
 ) -> tuple[int, int, int]:
     """(input_size, hidden_size, proj_size) from the flat weights of `count` layers' directions."""
+    quiet_tracer()
     spec = Spec(kind, 1, 1, bias=bias, single_step=single_step)
     each = spec.weights_per_direction + 2 * norm
     projected = spec.cell.has_c and len(weights) == count * (each + 1)

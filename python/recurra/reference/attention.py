@@ -78,8 +78,12 @@ def forward(options: Options, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
 
     if inputs.weight is None:
         # In pieces, because BLAS may take a wide sum in one run, less accurately than a kernel.
-        pieces = zip(query.split(256, -1), key.split(256, -1), strict=True)
-        scores = functools.reduce(torch.add, [q @ k.mT for q, k in pieces]) * options.scale
+        starts = range(0, max(int(query.shape[-1]), 1), 256)
+        pieces = [(query[..., i : i + 256], key[..., i : i + 256]) for i in starts]
+        scores = (
+            functools.reduce(torch.add, [q @ k.transpose(-2, -1) for q, k in pieces])
+            * options.scale
+        )
     else:
         terms = torch.tanh(query.unsqueeze(-2) + key.unsqueeze(-3))
         scores = (terms * inputs.weight.to(wide)[..., None, None, :]).sum(-1)
