@@ -1,5 +1,6 @@
 #include "python/recurrence.h"
 
+#include <optional>
 #include <vector>
 
 #include "core/scratch.h"
@@ -28,13 +29,45 @@ struct Axes {
   }
 };
 
+// The fields of a tuple, in turn. pybind11's own conversion would add a tenth to a small step.
+class Fields {
+ public:
+  Fields(py::handle tuple, Index count) : tuple_(tuple.ptr()) {
+    require(PyTuple_Check(tuple_) && PyTuple_GET_SIZE(tuple_) == count);
+  }
+
+  py::handle object() { return PyTuple_GET_ITEM(tuple_, next_++); }
+  Index integer() { return checked(PyLong_AsLongLong(object().ptr())); }
+  bool flag() { return checked(PyObject_IsTrue(object().ptr())); }
+  double number() { return checked(PyFloat_AsDouble(object().ptr())); }
+  std::optional<double> number_or_none() {
+    const py::handle given = object();
+    return given.is_none() ? std::nullopt : std::optional(checked(PyFloat_AsDouble(given.ptr())));
+  }
+
+ private:
+  template <class T>
+  static T checked(T value) {
+    if (value != -1 || !PyErr_Occurred()) return value;
+    PyErr_Clear();
+    throw Declined{};
+  }
+
+  PyObject* tuple_;
+  Index next_ = 0;
+};
+
 // The sizes of a call, worked out from its description and input, and readers that hold every
 // other tensor to them.
 class Call {
  public:
-  Call(const Description& description, py::handle input_object, py::handle extras) {
-    const auto [cell, input_size, hidden_size, proj_size, stacked, bias, bidirectional, batch_first,
-                single_step, options] = description;
+  Call(py::handle description, py::handle input_object, py::handle extras) {
+    Fields fields(description, 10);
+    const Index cell = fields.integer(), input_size = fields.integer();
+    const Index hidden_size = fields.integer(), proj_size = fields.integer();
+    const Index stacked = fields.integer();
+    const bool bias = fields.flag(), bidirectional = fields.flag(), batch_first = fields.flag();
+    const bool single_step = fields.flag();
     require(extras.is_none() ||
             (PyTuple_Check(extras.ptr()) && PyTuple_GET_SIZE(extras.ptr()) == 5));
     const auto extra = [&](int index) {
@@ -55,7 +88,7 @@ class Call {
     layer.directions = bidirectional ? 2 : 1;
     layers = stacked;
     bias_ = bias;
-    read_options(options);
+    read_options({fields.object(), 6});
 
     Tensor x = read_floats(input_object);
     layer.dtype = x.dtype;
@@ -158,7 +191,7 @@ class Call {
 
  private:
   Tensor expect(py::handle object, const Shape& shape, bool written) const {
-    const Tensor tensor = read_floats(object);
+    const Tensor tensor = read_floats(object, written);
     require(tensor.dtype == layer.dtype && tensor.shape == shape);
     if (written) {
       require(tensor.contiguous());
@@ -188,8 +221,12 @@ class Call {
     layer.time = {steps, offsets_[1], offsets_.data()};
   }
 
-  void read_options(const CellOptions& given) {
-    const auto [cell_clip, proj_clip, norm, eps, output_tanh, zoneout] = given;
+  void read_options(Fields fields) {
+    const auto cell_clip = fields.number_or_none(), proj_clip = fields.number_or_none();
+    const Index norm = fields.integer();
+    const double eps = fields.number();
+    const bool output_tanh = fields.flag();
+    const double zoneout = fields.number();
     require(norm >= 0 && norm <= static_cast<int>(CellNorm::kJoint));
     require(layer.cell == CellKind::kLstm || (!cell_clip && !norm && output_tanh));
     require(!proj_clip || layer.proj_size);
@@ -247,7 +284,7 @@ class Call {
 
 }  // namespace
 
-py::object recurrence_forward(const Description& description, py::handle input, py::handle h0,
+py::object recurrence_forward(py::handle description, py::handle input, py::handle h0,
                               py::handle c0, const py::list& weights, py::handle extras,
                               py::handle reserve) try {
   const Call call(description, input, extras);
@@ -278,7 +315,7 @@ py::object recurrence_forward(const Description& description, py::handle input, 
   return py::none();
 }
 
-bool recurrence_backward(const Description& description, py::handle input, const py::list& weights,
+bool recurrence_backward(py::handle description, py::handle input, const py::list& weights,
                          py::handle extras, py::handle reserve, const py::list& incoming,
                          const py::list& results) try {
   const Call call(description, input, extras);

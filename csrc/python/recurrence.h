@@ -2,32 +2,24 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <optional>
 
 #include "core/view.h"
 
 namespace recurra {
 
-// cell_clip, proj_clip, norm, eps, output_tanh, zoneout
-using CellOptions =
-    std::tuple<std::optional<double>, std::optional<double>, int, double, bool, double>;
-// cell, input_size, hidden_size, proj_size, layers, bias, bidirectional, batch_first, single_step
-using Description =
-    std::tuple<int, Index, Index, Index, Index, bool, bool, bool, bool, CellOptions>;
+// `description` is a tuple with the fields of a Spec (see recurra/_spec/recurrence.py).
 
 // Returns (output, h_n, c_n), or None if an argument cannot be taken as it is. `reserve` is None or
 // a tensor to fill for the backward pass of a single layer. `extras` is None, or
 // (batch_sizes, lengths, reset, dropout_mask, zoneout_mask); the last two need a single layer.
-pybind11::object recurrence_forward(const Description& description, pybind11::handle input,
+pybind11::object recurrence_forward(pybind11::handle description, pybind11::handle input,
                                     pybind11::handle h0, pybind11::handle c0,
                                     const pybind11::list& weights, pybind11::handle extras,
                                     pybind11::handle reserve);
 
 // `incoming` has the gradients of (output, h_n, c_n), and `results` the tensors to fill with those
 // of (input, h0, c0, *weights); any may be None. Returns whether the arguments could be taken.
-bool recurrence_backward(const Description& description, pybind11::handle input,
+bool recurrence_backward(pybind11::handle description, pybind11::handle input,
                          const pybind11::list& weights, pybind11::handle extras,
                          pybind11::handle reserve, const pybind11::list& incoming,
                          const pybind11::list& results);

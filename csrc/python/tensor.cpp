@@ -41,7 +41,7 @@ py::object call(py::handle object, PyObject* method) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-Tensor read(py::handle object, DlTensor& raw) {
+Tensor read(py::handle object, DlTensor& raw, bool fresh = false) {
   // A subclass may give its memory another meaning, or have none.
   require(Py_TYPE(object.ptr()) == tensor_type || Py_TYPE(object.ptr()) == parameter_type);
   if (exchange->describe(object.ptr(), &raw) != 0) {
@@ -58,6 +58,7 @@ Tensor read(py::handle object, DlTensor& raw) {
     tensor.shape.sizes[axis] = raw.shape[axis];
     tensor.strides[axis] = raw.strides[axis];
   }
+  if (fresh) return tensor;
   // DLPack does not show torch's lazy negation, which the imaginary part of a conjugate has.
   require(call(object, is_neg_name).ptr() == Py_False);
   // Nor that a storage was freed, as sharding does; a view's address is then just its offset.
@@ -104,9 +105,9 @@ void set_tensor_types(py::handle tensor, py::handle parameter) {
   parameter_type = reinterpret_cast<PyTypeObject*>(parameter.inc_ref().ptr());
 }
 
-Tensor read_floats(py::handle object) {
+Tensor read_floats(py::handle object, bool fresh) {
   DlTensor raw;
-  Tensor tensor = read(object, raw);
+  Tensor tensor = read(object, raw, fresh);
   if (raw.type_code == kDlBfloat && raw.bits == 16) {
     tensor.dtype = Dtype::kBfloat16;
   } else {

@@ -47,8 +47,8 @@ struct Tensor {
 // Names the two exact types that are accepted. Throws if they lack the exchange interface.
 void set_tensor_types(pybind11::handle tensor, pybind11::handle parameter);
 
-// These throw Declined for anything else.
-Tensor read_floats(pybind11::handle object);
+// These throw Declined for anything else. A `fresh` tensor comes straight from new_empty.
+Tensor read_floats(pybind11::handle object, bool fresh = false);
 Tensor read_flags(pybind11::handle object);
 Tensor read_indices(pybind11::handle object);  // contiguous int64; `dtype` means nothing
 

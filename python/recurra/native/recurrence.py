@@ -6,6 +6,7 @@ There is one strategy, whose name is empty.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -13,8 +14,8 @@ from recurra._spec.recurrence import Extras, Result, Spec
 from recurra.native.extension import DECLINED, cpu, made_readable
 
 # Runs a whole stack without gradients and without prior validation: it gives None for anything
-# that it cannot take as it is. Takes (description, input, h0, c0, weights, extras or None, None).
-try_forward = cpu.recurrence_forward if cpu else None
+# that it cannot take as it is. Takes (description, input, h0, c0, weights, extras, reserve).
+try_forward: Any = cpu.recurrence_forward if cpu else None
 
 
 def _dense(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -37,7 +37,7 @@ class MultiheadAttention(Unscriptable, torch.nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         rest = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
         if isinstance(query, Proxy):
-            return trace(self, torch.nn.MultiheadAttention, query, key, value, *rest)  # type: ignore[no-any-return]
+            return trace(self, torch.nn.MultiheadAttention, query, key, value, *rest)
         if any(isinstance(t, Tensor) and t.is_nested for t in (query, key, value)):
             routing.leave_to_stock(self, "nested tensors")
             return super().forward(query, key, value, *rest)
@@ -56,9 +56,9 @@ class MultiheadAttention(Unscriptable, torch.nn.MultiheadAttention):
         k, v, mask, bias = _with_extra_keys(self, k, v, mask, bias)
         if bias is not None and bias.dtype != q.dtype:
             bias = bias.to(compute_dtype(q.dtype))
+        q, k, v = (split_heads(x, heads) for x in (q, k, v))
         context, weights = attend(
-            *(split_heads(q, heads), split_heads(k, heads), split_heads(v, heads)),
-            *(None, None, mask, None, bias, causal),
+            *(q, k, v, None, None, mask, None, bias, causal),
             dropout_p=self.dropout if self.training else 0.0,
             need_weights=bool(need_weights),
             owner=self,

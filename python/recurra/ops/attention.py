@@ -57,13 +57,13 @@ def attend(
         and not needs_gradient(tensors)
         and (query.shape[-2] == 1 or not sdpa.could_run(options, tensors))
     ):
-        result: tuple[Tensor, Any] | None
+        result: Any
         if profiler._is_profiler_enabled:
             result = named("attention", query, try_forward, options, tensors, None, None)
         else:
             result = try_forward(options, tensors, None, None)
         if result is not None:
-            return result
+            return result  # type: ignore[no-any-return]
 
     if not torch._C._is_any_autocast_enabled():
         return _run(options, Inputs(*tensors), owner)

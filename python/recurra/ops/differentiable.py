@@ -110,8 +110,13 @@ def run(route: Route, call: Call, tensors: Tensors) -> Tensors:
         return only_present(call, results)
     check_storage(call, tensors)
     if save:
-        return _Recurra.apply((route, call), *tensors)  # type: ignore[no-any-return]
+        return recorded(route, call, tensors, None)
     return named(call.OP, tensors[0], call.forward, route, tensors, False)[0]
+
+
+def recorded(route: Route, call: Call, tensors: Tensors, done: Any) -> Tensors:
+    """The results with their derivative. `done` is what `call.forward` gave, if it has run."""
+    return _Recurra.apply((route, call, done), *tensors)  # type: ignore[no-any-return]
 
 
 def only_present(call: Call, parts: Tensors) -> Tensors:
@@ -133,7 +138,8 @@ def gradients(ctx: Any, incoming: Tensors) -> Tensors:
     if not routing.is_captured():
         check_storage(call, tensors)
         arguments = (route, tensors, reserve, incoming, needs)
-        return named(f"{call.OP}_backward", tensors[0], call.backward, *arguments)
+        found: Tensors = named(f"{call.OP}_backward", tensors[0], call.backward, *arguments)
+        return found
     op = getattr(torch.ops.recurra, f"{call.OP}_backward")
     return _spread(op(reserve, incoming, needs, *call.arguments(tensors)), needs)
 
@@ -194,9 +200,9 @@ class _Recurra(torch.autograd.Function):
     """Profiles and `grad_fn` show its name."""
 
     @staticmethod
-    def forward(ctx: Any, how: tuple[Route, Call], *tensors: Any) -> Any:
-        ctx.route, ctx.call = route, call = how
-        results, reserve = named(call.OP, tensors[0], call.forward, route, tensors, True)
+    def forward(ctx: Any, how: tuple[Route, Call, Any], *tensors: Any) -> Any:
+        ctx.route, ctx.call, done = route, call, _ = how
+        results, reserve = done or named(call.OP, tensors[0], call.forward, route, tensors, True)
         ctx.save_for_backward(reserve, *tensors)
         ctx.set_materialize_grads(False)
         return tuple(results)

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from recurra._spec import compute_dtype
 from recurra._spec.recurrence import KINDS, Extras, Options, Result, Spec
+from recurra.native.recurrence import try_forward
 from recurra.ops import cell_options, choice, differentiable, library, onnx, routing, validation
 from recurra.ops.differentiable import Call, Tensors
+from recurra.ops.profiling import named
 from recurra.ops.routing import Route
 from recurra.reference import recurrence as reference
 
-_EXTRAS = len(Extras._fields)
+_NO_EXTRAS = Extras()
+_EXTRAS = len(_NO_EXTRAS)
 
 
 def run(
@@ -31,6 +34,19 @@ def run(
     call = _Layer(spec) if extras.batch_sizes is None else _PackedLayer(spec)
     output, h, c = differentiable.run(route, call, (input, h0, c0, *weights, *extras))
     return output, h, c
+
+
+def try_training(spec: Spec, input: Any, h0: Any, c0: Any, weights: list[Any]) -> Tensors | None:
+    """The lean path for a plain batch that wants gradients; None if the CPU kernel declines it."""
+    if type(input) is not Tensor or not input.is_cpu or input.dim() != 3 - spec.single_step:
+        return None
+    if spec.layers > 1 or spec.batch_first or input.layout != torch.strided or input.is_nested:
+        return None
+    call, tensors = _Layer(spec), (input, h0, c0, *weights, *_NO_EXTRAS)
+    reserve = call.new_reserve(tensors)
+    results = named(call.OP, input, try_forward, spec, input, h0, c0, weights, None, reserve)
+    route = Route("cpu", "", routing.is_forced())
+    return results and differentiable.recorded(route, call, tensors, (results, reserve))
 
 
 def grouped(tensors: Tensors) -> tuple[Tensor, Any, Any, list[Tensor], Extras]:

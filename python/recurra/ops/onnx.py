@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from recurra._spec.recurrence import GRU, LSTM, RNN_RELU, RNN_TANH, Extras, Result, Spec
+from recurra.ops import routing
 from recurra.ops.apart import run_apart
 from recurra.reference import recurrence as reference
 
@@ -102,7 +103,7 @@ def run(
     lengths = extras.lengths
     inputs = [x, joined("ih"), joined("hh"), joined("bias_ih", "bias_hh") if spec.bias else None]
     inputs += [None if lengths is None else lengths.int(), *starts]
-    if torch.jit.is_tracing():
+    if routing.is_tracing():
         found = run_apart(results, x.device)
         output, *finals = _TracedNode.apply(lambda: (spec, found), *inputs)
     else:

@@ -23,6 +23,7 @@ from recurra.ops import choice, routing, stack, validation
 from recurra.ops.autocast import autocast_dtype, cast
 from recurra.ops.cell_options import Request, as_extras
 from recurra.ops.checks import check_tensor
+from recurra.ops.layer import try_training
 from recurra.ops.profiling import named
 from recurra.ops.routing import may_go_direct, needs_gradient
 
@@ -43,17 +44,18 @@ def recurrent(
         may_go_direct()
         and try_forward
         and not (dropout or (request and (request.zoneout or request.recurrent_dropout)))
-        and not (is_grad_enabled() and needs_gradient((input, h0, c0, *weights)))
     ):
+        result: Any
         extras = request and (None, request.lengths, request.reset, None, None)
-        result: Result | None
-        if profiler._is_profiler_enabled:
+        if is_grad_enabled() and needs_gradient((input, h0, c0, *weights)):
+            result = None if request else try_training(Spec(*description), input, h0, c0, weights)
+        elif profiler._is_profiler_enabled:
             arguments = (description, input, h0, c0, weights, extras, None)
             result = named("recurrent_layer", input, try_forward, *arguments)
         else:
             result = try_forward(description, input, h0, c0, weights, extras, None)
         if result is not None:
-            return result
+            return result  # type: ignore[no-any-return]
 
     spec = Spec(*description)
     packed = input if isinstance(input, PackedSequence) and not spec.single_step else None

@@ -24,6 +24,7 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.jit._trace import TracerWarning
 
 from recurra._spec import KERNEL_DTYPES
 from recurra.native import extension
@@ -90,6 +91,10 @@ def strategy(name: str) -> Iterator[None]:
         yield
 
 
+def is_forced() -> bool:
+    return _settings.get().forced is not None
+
+
 def forced_strategy() -> str:
     return _settings.get().strategy
 
@@ -129,7 +134,7 @@ def may_differentiate() -> bool:
 def quiet_tracer() -> None:
     """Checks compare sizes, and torch.jit.trace warns of each. torch exempts its own code alike."""
     if is_tracing():
-        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"recurra\.")
+        warnings.filterwarnings("ignore", category=TracerWarning, module=r"recurra\.")
 
 
 def is_onnx_export() -> bool:
