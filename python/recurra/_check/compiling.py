@@ -51,6 +51,7 @@ LAYERS = (
         Spec(GRU, 64, 500, bidirectional=True), 80, torch.float16, ("batch_sizes",), "cooperative"
     ),
     Layer(Spec(GRU, 3, 17), 2, torch.float64, ("reset",)),
+    Layer(Spec(GRU, 3, 9), 2, torch.float64, strategy="resident"),
     Layer(Spec(RNN_TANH, 1, 1), 1, torch.float32, strategy="resident"),
     Layer(Spec(RNN_RELU, 32, 32, single_step=True), 256, torch.bfloat16),
 )
