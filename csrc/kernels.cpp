@@ -2,6 +2,8 @@
 #include "kernels.h"
 
 #include "attention/run.h"
+#include "decoder/backward.h"
+#include "decoder/forward.h"
 #include "mix/backward.h"
 #include "mix/forward.h"
 #include "recurrence/backward.h"
@@ -24,6 +26,16 @@ void run(const Problem& problem) {
   });
 }
 
+template <template <class, class> class Loop, class Problem>
+void decode(const Problem& problem) {
+  const auto run_with = [&](auto cell) {
+    if (problem.cells[0].dtype == Dtype::kFloat64)
+      return Loop<decltype(cell), double>(problem).run();
+    Loop<decltype(cell), float>(problem).run();
+  };
+  problem.cells[0].cell == CellKind::kLstm ? run_with(Lstm{}) : run_with(Gru{});
+}
+
 template <auto Single, auto Double, class Problem>
 void by_dtype(const Problem& problem) {
   problem.dtype == Dtype::kFloat64 ? Double(problem) : Single(problem);
@@ -36,6 +48,8 @@ constexpr Kernels table() {
 #ifndef RECURRA_PAIRS
   all.attention_forward = by_dtype<attention_forward<float>, attention_forward<double>>;
   all.attention_backward = by_dtype<attention_backward<float>, attention_backward<double>>;
+  all.decoder_forward = decode<DecoderForwardLoop>;
+  all.decoder_backward = decode<DecoderBackwardLoop>;
   all.mix_forward = by_dtype<mix_forward<float>, mix_forward<double>>;
   all.mix_backward = by_dtype<mix_backward<float>, mix_backward<double>>;
 #endif

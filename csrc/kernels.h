@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "attention/problem.h"
+#include "decoder/problem.h"
 #include "mix/problem.h"
 #include "recurrence/problem.h"
 
@@ -15,6 +16,8 @@ struct Kernels {
   void (*recurrence_backward)(const Backward&);
   void (*attention_forward)(const AttentionForward&);
   void (*attention_backward)(const AttentionBackward&);
+  void (*decoder_forward)(const DecoderForward&);
+  void (*decoder_backward)(const DecoderBackward&);
   void (*mix_forward)(const MixForward&);
   void (*mix_backward)(const MixBackward&);
 };

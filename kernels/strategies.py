@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -25,6 +26,14 @@ class Others(NamedTuple):
     d_projected: Any = None
     unprojected: Any = None
     d_norms: Any = None
+
+
+class Walk(NamedTuple):
+    """A stepwise pass whose caller takes the steps, and may launch other kernels between them."""
+
+    take: Callable[[int], None]
+    state: State  # the buffers in which it ends
+    others: Others = Others()
 
 
 class Stepwise:
@@ -65,11 +74,10 @@ class Stepwise:
             room(spec.hidden_size) if self.projected or self.normed else None,
         )
 
-    def forward(self, x_gates: Tensor, state: State, output: Tensor | None) -> State:
+    def start_forward(self, x_gates: Tensor, state: State, output: Tensor | None) -> Walk:
+        """A step reads its part of `x_gates` only when it is taken."""
         layer, spec = self.layer, self.layer.spec
-        buffers = self._buffers(
-            state, 2
-        )  # both halves, because in reverse a sequence may join late
+        buffers = self._buffers(state, 2)  # both halves: in reverse a sequence may join late
         h_n = layer.new_state(spec.state_size)
         if layer.lengths is not None:  # a sequence may be empty
             h_n.copy_(buffers.h[0])
@@ -77,13 +85,23 @@ class Stepwise:
         stages = [*stages, "state"] if self.projected else [*stages[:-1], f"{stages[-1]} state"]
         launches = self._launches(cells.FORWARD[spec.kind], stages, False)
         fixed = (layer.given, buffers, x_gates, output, h_n, *self.numbers)
-        for index, bounds in enumerate(self.steps):
+
+        def take(index: int) -> None:
+            bounds = self.steps[index]
             for rows, tiles, keywords in launches:
                 grid = (-(-max(bounds[1::2]) // rows) * tiles, spec.directions)
                 launch(stepwise.forward_step, grid, *fixed, index, *bounds, **keywords)
-        return h_n, None if buffers.c is None else buffers.c.to(layer.dtype)
 
-    def backward(self, grads: step.Gradients, state: State, needs: State) -> tuple[State, Others]:
+        return Walk(take, (h_n, buffers.c))
+
+    def forward(self, x_gates: Tensor, state: State, output: Tensor | None) -> State:
+        take, (h, c), _ = self.start_forward(x_gates, state, output)
+        for index in range(len(self.steps)):
+            take(index)
+        return h, None if c is None else c.to(self.layer.dtype)
+
+    def start_backward(self, grads: step.Gradients, state: State) -> Walk:
+        """Step -1, which has no sequences, completes the gradient of h0."""
         layer, spec = self.layer, self.layer.spec
         buffers, others = self._buffers(state), Others()
         if self.projected:
@@ -92,20 +110,28 @@ class Stepwise:
             width = sum(w.numel() for w in layer.weights[0][5:] if w is not None)
             sums = buffers.h.new_zeros(spec.directions, layer.batch, width)
             others = others._replace(d_norms=sums)
-        if self.normed:
             stages = ["state", *["product"] * self.projected, "cell"]
         else:
             stages = ["state", "product cell"] if self.projected else ["state cell"]
         launches = self._launches(cells.BACKWARD[spec.kind], stages, True)
-        fixed, last = (layer.given, buffers, grads, *others, *self.numbers), _NO_STEP
-        # A step without sequences completes dh, which is then the gradient of h0.
-        for index in range(layer.steps - 1, -2 if needs[0] else -1, -1):
-            bounds = self.steps[index] if index >= 0 else _NO_STEP
+        fixed, steps = (
+            (layer.given, buffers, grads, *others, *self.numbers),
+            [*self.steps, _NO_STEP],
+        )
+
+        def take(index: int) -> None:
+            bounds, last = steps[index], steps[index + 1]
             for rows, tiles, keywords in launches if index >= 0 else launches[:1]:
                 grid = (-(-max(*bounds[1::2], *last[1::2]) // rows) * tiles, spec.directions)
                 launch(stepwise.backward_step, grid, *fixed, index, *bounds, *last, **keywords)
-            last = bounds
-        dh, dc = (t.to(layer.dtype) if needs[i] else None for i, t in enumerate(buffers[:2]))
+
+        return Walk(take, buffers[:2], others)
+
+    def backward(self, grads: step.Gradients, state: State, needs: State) -> tuple[State, Others]:
+        take, found, others = self.start_backward(grads, state)
+        for index in range(self.layer.steps - 1, -2 if needs[0] else -1, -1):
+            take(index)
+        dh, dc = (t.to(self.layer.dtype) if needs[i] else None for i, t in enumerate(found))
         return (dh, dc), others
 
 

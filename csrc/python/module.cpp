@@ -5,6 +5,7 @@
 #include "core/threads.h"
 #include "kernels.h"
 #include "python/attention.h"
+#include "python/decoder.h"
 #include "python/mix.h"
 #include "python/recurrence.h"
 #include "python/tensor.h"
@@ -32,6 +33,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("recurrence_backward", recurra::recurrence_backward);
   module.def("attention_forward", recurra::attention_forward);
   module.def("attention_backward", recurra::attention_backward);
+  module.def("decoder_forward", recurra::decoder_forward);
+  module.def("decoder_backward", recurra::decoder_backward);
   module.def("mix_forward", recurra::mix_forward);
   module.def("mix_backward", recurra::mix_backward);
 }

@@ -1,10 +1,9 @@
 #include "python/recurrence.h"
 
-#include <optional>
 #include <vector>
 
 #include "core/scratch.h"
-#include "python/tensor.h"
+#include "python/fields.h"
 #include "recurrence/padding.h"
 #include "recurrence/stack.h"
 
@@ -27,34 +26,6 @@ struct Axes {
     const Index* s = tensor.strides;
     return {tensor.data, tensor.dtype, {outer ? s[0] : 0, batch ? s[outer] : 0, s[outer + batch]}};
   }
-};
-
-// The fields of a tuple, in turn. pybind11's own conversion would add a tenth to a small step.
-class Fields {
- public:
-  Fields(py::handle tuple, Index count) : tuple_(tuple.ptr()) {
-    require(PyTuple_Check(tuple_) && PyTuple_GET_SIZE(tuple_) == count);
-  }
-
-  py::handle object() { return PyTuple_GET_ITEM(tuple_, next_++); }
-  Index integer() { return checked(PyLong_AsLongLong(object().ptr())); }
-  bool flag() { return checked(PyObject_IsTrue(object().ptr())); }
-  double number() { return checked(PyFloat_AsDouble(object().ptr())); }
-  std::optional<double> number_or_none() {
-    const py::handle given = object();
-    return given.is_none() ? std::nullopt : std::optional(checked(PyFloat_AsDouble(given.ptr())));
-  }
-
- private:
-  template <class T>
-  static T checked(T value) {
-    if (value != -1 || !PyErr_Occurred()) return value;
-    PyErr_Clear();
-    throw Declined{};
-  }
-
-  PyObject* tuple_;
-  Index next_ = 0;
 };
 
 // The sizes of a call, worked out from its description and input, and readers that hold every
@@ -88,7 +59,7 @@ class Call {
     layer.directions = bidirectional ? 2 : 1;
     layers = stacked;
     bias_ = bias;
-    read_options({fields.object(), 6});
+    read_options(fields.object(), layer);
 
     Tensor x = read_floats(input_object);
     layer.dtype = x.dtype;
@@ -219,24 +190,6 @@ class Call {
     }
     require(offsets_[steps] == tokens);
     layer.time = {steps, offsets_[1], offsets_.data()};
-  }
-
-  void read_options(Fields fields) {
-    const auto cell_clip = fields.number_or_none(), proj_clip = fields.number_or_none();
-    const Index norm = fields.integer();
-    const double eps = fields.number();
-    const bool output_tanh = fields.flag();
-    const double zoneout = fields.number();
-    require(norm >= 0 && norm <= static_cast<int>(CellNorm::kJoint));
-    require(layer.cell == CellKind::kLstm || (!cell_clip && !norm && output_tanh));
-    require(!proj_clip || layer.proj_size);
-    layer.options = {cell_clip.value_or(Options::kNoClip),
-                     proj_clip.value_or(Options::kNoClip),
-                     proj_clip.has_value(),
-                     static_cast<CellNorm>(norm),
-                     eps,
-                     output_tanh,
-                     zoneout};
   }
 
   void read_lengths(py::handle object) {

@@ -8,10 +8,10 @@
 #pragma once
 
 #include "core/threads.h"
-#include "recurrence/cells.h"
 #include "recurrence/masks.h"
 #include "recurrence/norm.h"
 #include "recurrence/plan.h"
+#include "recurrence/pointwise.h"
 #include "recurrence/products.h"
 
 namespace recurra::RECURRA_ISA {
@@ -272,31 +272,10 @@ class BackwardLoop {
     for (Index row = 0; row < rows; ++row) {
       const T* saved = reserve_row(team, step, row) + unit;
       const Index ahead = team.walk.tokens_to(step, row, rows, distance) * layer_.reserve_size();
-      T* dh = d_cell[row] + unit;
-      T* dc = kShape.has_c ? team.dc[row] + unit : nullptr;
-      T* dx = team.dx_gates[token + row] + unit;
-      T* dr = team.dh_gates[token + row] + unit;
-      T* unprojected = layer_.proj_size ? team.unprojected[token + row] + unit : nullptr;
-      const Variant<T> variant = variant_;
-      for_vectors<T>(slice.units.size(), [=](Index at, Index lanes) RECURRA_INLINE_LAMBDA {
-        StepGradient<Vec<T>, Cell::kKind> s;
-        RECURRA_UNROLL
-        for (int i = 0; i < kShape.saved; ++i) s.saved[i] = load(saved + i * hidden + at, lanes);
-        RECURRA_UNROLL
-        for (int i = 0; i <= kShape.saved; ++i) prefetch(saved, ahead + i * hidden + at);
-        s.h = Cell::kReadsH ? load(saved + kShape.saved * hidden + at, lanes) : Vec<T>{};
-        s.dh = load(dh + at);
-        if constexpr (kShape.has_c) s.dc = load(dc + at);
-        Cell::backward(s, variant);
-        RECURRA_UNROLL
-        for (int gate = 0; gate < kShape.gates; ++gate) {
-          store(dx + gate * hidden + at, s.dx[gate], lanes);
-          if constexpr (!Cell::kSumsGates) store(dr + gate * hidden + at, s.dr[gate], lanes);
-        }
-        if constexpr (Cell::kReadsH) store(dh + at, s.dh);
-        if constexpr (kShape.has_c) store(dc + at, s.dc);
-        if (unprojected) store(unprojected + at, s.h);
-      });
+      const GradientRun<T> run{d_cell[row] + unit, team.dc.at(row, unit).data,
+                               team.dx_gates[token + row] + unit, team.dh_gates[token + row] + unit,
+                               team.unprojected.at(token + row, unit).data};
+      retreat_cell<Cell>(variant_, hidden, slice.units.size(), saved, run, ahead);
       pack_old_h(team, slice, step, token, row);
     }
   }

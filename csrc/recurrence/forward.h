@@ -7,10 +7,10 @@
 #pragma once
 
 #include "core/threads.h"
-#include "recurrence/cells.h"
 #include "recurrence/masks.h"
 #include "recurrence/norm.h"
 #include "recurrence/plan.h"
+#include "recurrence/pointwise.h"
 #include "recurrence/products.h"
 
 namespace recurra::RECURRA_ISA {
@@ -200,50 +200,18 @@ class ForwardLoop {
         for (Index row = first; row < first + block; ++row) {
           const T *x = x_gates[row] + begin * kShape.gates, *r = slice.h_gates[row - first];
           if (has_norm()) {
-            sum_gates(strip.size(), x, r, team.gates[row] + unit);
+            sum_gates(layer_.hidden_size, strip.size(), x, r, team.gates[row] + unit);
             continue;
           }
-          apply_cell(strip.size(), x, r, Cell::kReadsH ? old_h[row] + unit : nullptr,
-                     new_h[row] + unit, kShape.has_c ? team.c[step & 1][row] + unit : nullptr,
-                     kShape.has_c ? team.c[~step & 1][row] + unit : nullptr,
-                     p_.reserve ? reserve_row(team, step, row) + unit : nullptr,
-                     team.walk.tokens_to(step, row, rows, kRowsAhead) * layer_.reserve_size());
+          apply_cell<Cell>(
+              variant_, layer_.hidden_size, strip.size(), x, r,
+              {Cell::kReadsH ? old_h[row] + unit : nullptr, team.c[step & 1].at(row, unit).data,
+               new_h[row] + unit, team.c[~step & 1].at(row, unit).data},
+              p_.reserve ? reserve_row(team, step, row) + unit : nullptr,
+              p_.reserve ? team.walk.tokens_to(step, row, rows, kRowsAhead) * layer_.reserve_size()
+                         : 0);
         }
       }
-    }
-  }
-
-  RECURRA_INLINE void apply_cell(Index units, const T* x_gates, const T* h_gates, const T* old_h,
-                                 T* new_h, const T* old_c, T* new_c, T* saved, Index ahead) const {
-    const Index hidden = layer_.hidden_size;
-    const Variant<T> variant = variant_;
-    for (Index at = 0; at < units; at += kLanes<T>) {
-      Step<Vec<T>, Cell::kKind> s;
-      RECURRA_UNROLL
-      for (int gate = 0; gate < kShape.gates; ++gate) {
-        s.x[gate] = load(x_gates + gate * units + at);
-        s.r[gate] = load(h_gates + gate * units + at);
-      }
-      if constexpr (Cell::kReadsH) s.h = load(old_h + at);
-      if constexpr (kShape.has_c) s.c = load(old_c + at);
-      Cell::forward(s, variant);
-      store(new_h + at, s.h);
-      if constexpr (kShape.has_c) store(new_c + at, s.c);
-      if (!saved) continue;
-      RECURRA_UNROLL
-      for (int i = 0; i < kShape.saved; ++i) {
-        prefetch<Soon::kWrite>(saved, ahead + i * hidden + at);
-        store(saved + i * hidden + at, s.saved[i], units - at);
-      }
-    }
-  }
-
-  void sum_gates(Index units, const T* x, const T* r, T* sums) const {
-    for (int gate = 0; gate < kShape.gates; ++gate, x += units, r += units) {
-      T* to = sums + gate * layer_.hidden_size;
-      for_vectors<T>(units, [=](Index at, Index lanes) RECURRA_INLINE_LAMBDA {
-        store(to + at, load(x + at) + load(r + at), lanes);
-      });
     }
   }
 
@@ -262,6 +230,7 @@ class ForwardLoop {
     const Index column = part.outputs.begin, count = part.outputs.size(), unit = part.units.begin;
     const Index state = layer_.state_size(), old = step & 1, next = ~step & 1;
     const Index position = walk.position(step), continuing = walk.active(step + 1);
+    const bool masked = layer_.masks.reset || layer_.masks.dropout;
     for (Index row = part.rows.begin; row < part.rows.end; ++row) {
       const Index sequence = walk.sequence(row);
       T* h = team.h[next][row] + column;
@@ -284,7 +253,7 @@ class ForwardLoop {
         store_row(p_.output.row(position, sequence, team.direction * state + column), h, count);
       }
       if (row < continuing) {
-        mask_state(team, part.outputs, part.units, step + 1, next, row);
+        if (masked) mask_state(team, part.outputs, part.units, step + 1, next, row);
         continue;
       }
       store_row(p_.hn.row(team.direction, sequence, column), h, count);

@@ -38,9 +38,14 @@ def explain(model: Module, /, *inputs: Any, **keyword_inputs: Any) -> str:
     with observe(lambda owner, route: routes[id(owner)].append(route)), _uncompiled():
         model(*inputs, **keyword_inputs)
 
-    rows = []
+    rows, fused = [], set()
     for name, module in model.named_modules():
-        outcome = _summarise(routes[id(module)]) or _why_not_run(module)
+        outcome = _summarise(routes[id(module)])
+        if isinstance(module, nn.AttentionDecoder):
+            fused |= set(module.modules()) if outcome else set()
+            if not outcome and routes[id(module.attention)]:
+                outcome = "its modules, a step at a time"
+        outcome = outcome or ("" if module in fused else _why_not_run(module))
         if outcome:
             kind = getattr(module, "original_name", declared_type(module).__name__)
             rows.append([name or "(model)", kind, outcome])

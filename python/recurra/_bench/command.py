@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "rows",
         nargs="*",
         metavar="ROW",
-        help="names, patterns such as '*-step', or families: recurrence, options, attention, mix",
+        help="names, patterns such as '*-step', or recurrence, options, attention, mix or decoder",
     )
     add("--list", action="store_true", help="list the rows, and time nothing")
     add("--mode", choices=("infer", "train"), help="only these rows")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from recurra._check import attention_cases, cases, mix_cases, option_cases
+from recurra._check import attention_cases, cases, decoder_cases, mix_cases, option_cases
 from recurra._check.compare import Oracle, Verdict
 from recurra._check.problem import Problem
 from recurra._machine import describe_machine
@@ -21,7 +21,7 @@ from recurra._table import format_table
 from recurra.native import extension
 from recurra.ops.routing import why_unavailable
 
-_TABLES = (cases, option_cases, attention_cases, mix_cases)
+_TABLES = (cases, option_cases, attention_cases, mix_cases, decoder_cases)
 CASES = tuple(case for table in _TABLES for case in table.CASES)
 LARGE_CASES = tuple(case for table in _TABLES for case in table.LARGE_CASES)
 

@@ -10,6 +10,7 @@ import torch
 from tqdm import tqdm
 
 from recurra._bench.attention import AttentionRow
+from recurra._bench.decoder import DecoderRow
 from recurra._bench.mix import MixRow
 from recurra._bench.recurrence import RecurrentRow
 from recurra._bench.rows import ROWS
@@ -167,12 +168,24 @@ def _compile_mix_row(capability: int, row: MixRow, dtype: torch.dtype) -> list[A
     return list(kernels)
 
 
+def _compile_decoder_row(capability: int, row: DecoderRow, dtype: torch.dtype) -> list[Any]:
+    """Its loop runs the kernels of a cell, and of attention for one query and for all."""
+    spec = Spec(LSTM, 1, row.width, single_step=True)
+    found = compile_layer(capability, Layer(spec, row.batch, dtype))
+    for queries in (1, row.steps):
+        score = "dot" if row.like == "Luong" else "additive"
+        own = AttentionRow("", "", score, 1, 1, queries, row.steps, row.width, True, ragged=True)
+        found += _compile_attention_row(capability, own, dtype)
+    return found
+
+
 _Job = tuple[str, torch.dtype, Callable[[], list[Any]]]
 
 
 def _row_jobs(capability: int) -> Iterator[_Job]:
     """A larger batch of attention or of the mix runs the same kernels."""
     others: dict[str, Any] = {"attention": _compile_attention_row, "mix": _compile_mix_row}
+    others["decoder"] = _compile_decoder_row
     for row in (row for row in ROWS if not row.name.endswith("-x8")):
         for dtype in row.gpu_dtypes:
             compile_row = others.get(row.family, _compile_layer_row)

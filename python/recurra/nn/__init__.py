@@ -2,6 +2,7 @@
 
 from recurra.nn._attention import AdditiveAttention, LocationSensitiveAttention, LuongAttention
 from recurra.nn._cells import GRUCell, LSTMCell, RNNCell
+from recurra.nn._decoder import AttentionDecoder, DecoderState
 from recurra.nn._layers import GRU, LSTM, RNN
 from recurra.nn._memory import PreparedMemory
 from recurra.nn._mix import ScalarMix, TransparentAttention
@@ -12,6 +13,8 @@ __all__ = [
     "LSTM",
     "RNN",
     "AdditiveAttention",
+    "AttentionDecoder",
+    "DecoderState",
     "GRUCell",
     "LSTMCell",
     "LocationSensitiveAttention",

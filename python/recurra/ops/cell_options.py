@@ -76,17 +76,6 @@ def as_options(kind: int, proj_size: int, settings: Settings) -> Options:
     return Options(*clips, norm, float(eps), output_tanh, float(zoneout))
 
 
-def _check_tensor(
-    name: str, tensor: Any, shape: Sequence[int], dtype: torch.dtype, like: Tensor
-) -> None:
-    checks.check_tensor(name, tensor)
-    if tensor.dtype != dtype:
-        raise RuntimeError(f"{name} must have dtype {dtype}, got {tensor.dtype}")
-    if tensor.shape != tuple(shape):
-        raise RuntimeError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
-    checks.check_device(name, tensor, like)
-
-
 def _steps_and_batch(input: Tensor, batch_sizes: Tensor | None) -> Sequence[int]:
     return input.shape[:-1] if batch_sizes is None else (len(batch_sizes), int(batch_sizes[0]))
 
@@ -98,7 +87,7 @@ def as_extras(spec: Spec, request: Request, input: Tensor, batch_sizes: Tensor |
     transposed = spec.batch_first and len(leading) == 2
     if reset is not None:
         given = leading[::-1] if transposed and batch_sizes is not None else leading
-        _check_tensor("reset", reset, given, torch.bool, input)
+        checks.check_exactly("reset", reset, given, torch.bool, input)
         reset = reset.unsqueeze(-1) if unbatched else reset.t() if transposed else reset
     if batch_sizes is None:
         leading = (*leading, 1) if unbatched else leading[::-1] if transposed else leading
@@ -120,27 +109,34 @@ def as_extras(spec: Spec, request: Request, input: Tensor, batch_sizes: Tensor |
     return Extras(batch_sizes, lengths, reset, dropout_mask, zoneout_mask)
 
 
-def check_op(spec: Spec, input: Tensor, extras: Extras) -> None:
-    """For one layer whose other tensors are valid."""
-    options, leading = spec.options, _steps_and_batch(input, extras.batch_sizes)
+def check_options(kind: int, proj_size: int, options: Options) -> None:
+    """As an op is given them."""
     if options.norm not in _NORMS.values():
         raise ValueError(f"norm must be 0, 1 or 2, got {options.norm}")
     settings = Settings(*options[:2], list(_NORMS)[options.norm], *options[3:])
-    as_options(spec.kind, spec.proj_size, settings)
+    as_options(kind, proj_size, settings)
+
+
+def check_op(spec: Spec, input: Tensor, extras: Extras) -> None:
+    """For one layer whose other tensors are valid."""
+    options, leading = spec.options, _steps_and_batch(input, extras.batch_sizes)
+    check_options(spec.kind, spec.proj_size, options)
     if extras.lengths is not None:
         if input.dim() != 3:
             raise ValueError("lengths needs a padded input")
-        _check_tensor("lengths", extras.lengths, leading[1:], torch.int64, input)
+        checks.check_exactly("lengths", extras.lengths, leading[1:], torch.int64, input)
         checks.as_lengths("lengths", extras.lengths, leading[1], leading[0], input.device)
     if extras.reset is not None:
-        _check_tensor("reset", extras.reset, leading, torch.bool, input)
+        checks.check_exactly("reset", extras.reset, leading, torch.bool, input)
     if extras.dropout_mask is not None:
         if extras.dropout_mask.requires_grad:
             raise ValueError("dropout_mask has no gradient, and must not require one")
         shape = spec.state_shape(leading[-1], spec.state_size)
-        _check_tensor("dropout_mask", extras.dropout_mask, shape, compute_dtype(input.dtype), input)
+        checks.check_exactly(
+            "dropout_mask", extras.dropout_mask, shape, compute_dtype(input.dtype), input
+        )
     if extras.zoneout_mask is not None:
         if not options.zoneout:
             raise ValueError("zoneout_mask needs a zoneout above 0")
         shape = (*input.shape[:-1], spec.zoned_size)
-        _check_tensor("zoneout_mask", extras.zoneout_mask, shape, torch.bool, input)
+        checks.check_exactly("zoneout_mask", extras.zoneout_mask, shape, torch.bool, input)

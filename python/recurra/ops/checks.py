@@ -75,3 +75,14 @@ def as_lengths(name: str, lengths: Any, batch: int, most: int, device: torch.dev
             wrong = min(values) if min(values) < 0 else max(values)
             raise ValueError(f"{name} must lie between 0 and {most}, got {wrong}")
     return lengths.to(device, torch.int64).contiguous()  # type: ignore[no-any-return]
+
+
+def check_exactly(
+    name: str, tensor: Any, shape: Sequence[int], dtype: torch.dtype, like: Tensor
+) -> None:
+    check_tensor(name, tensor)
+    if tensor.dtype != dtype:
+        raise RuntimeError(f"{name} must have dtype {dtype}, got {tensor.dtype}")
+    if tensor.shape != tuple(shape):
+        raise RuntimeError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    check_device(name, tensor, like)

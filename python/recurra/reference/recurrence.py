@@ -59,7 +59,7 @@ def _gru(x: Tensor, r: Tensor, state: State, *_: object) -> State:
 
 
 # Each takes x = W_ih input + b_ih, r = W_hh h + b_hh and the state, and gives the next state.
-_CELLS: dict[int, Callable[[Tensor, Tensor, State, Weights, Options], State]] = {
+CELLS: dict[int, Callable[[Tensor, Tensor, State, Weights, Options], State]] = {
     LSTM: _lstm,
     GRU: _gru,
     RNN_TANH: lambda x, r, *_: ((x + r).tanh(),),
@@ -81,7 +81,7 @@ def _advance(spec: Spec, step: _Step, old: State, w: Weights, dropout: Tensor | 
     if step.cut is not None:
         old = tuple(part.masked_fill(step.cut[:rows], 0) for part in old)
     entering = old[0] if dropout is None else old[0] * dropout[:rows]
-    new = _CELLS[spec.kind](step.x, linear(entering, w.hh, w.bias_hh), old, w, spec.options)
+    new = CELLS[spec.kind](step.x, linear(entering, w.hh, w.bias_hh), old, w, spec.options)
     if step.kept is None and not spec.options.zoneout:
         return new
     shares: Sequence[Any] = [spec.options.zoneout] * len(old)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recurra._spec import compute_dtype
-from recurra._spec.recurrence import PLAIN, RNN_RELU, Extras, Spec
+from recurra._spec.recurrence import PLAIN, RNN_RELU, Extras, Options, Spec
 from recurra.kernels import recurrence as kernels
 from recurra.kernels.plans import bucket
 from recurra.kernels.tuning import uses_tf32
@@ -99,6 +99,13 @@ class Stack(Trial):
         return stack.run(route, self.spec, *layer.grouped(tensors), 0.0 if self.layerwise else None)
 
 
+def typical(options: Options) -> Options:
+    """None of their numbers bears on the time."""
+    cell_clip, proj_clip = (clip if clip is None else _FAR for clip in options[:2])
+    options = options._replace(eps=1e-2, zoneout=0.25 if options.zoneout else 0.0)
+    return options._replace(cell_clip=cell_clip, proj_clip=proj_clip)
+
+
 def choose(
     route: Route,
     spec: Spec,
@@ -109,10 +116,8 @@ def choose(
     layerwise: bool = False,
 ) -> Route:
     """Takes a time-major batch. An op cannot hand over to stock torch, which leaves no reserve."""
-    if (options := spec.options) != PLAIN:  # none of its numbers bears on the time
-        cell_clip, proj_clip = (clip if clip is None else _FAR for clip in options[:2])
-        options = options._replace(eps=1e-2, zoneout=0.25 if options.zoneout else 0.0)
-        spec = spec._replace(options=options._replace(cell_clip=cell_clip, proj_clip=proj_clip))
+    if spec.options != PLAIN:
+        spec = spec._replace(options=typical(spec.options))
     batch, device = bucket(spec.batch_size(input, extras.batch_sizes)), input.device
     given = tuple([extra is not None for extra in extras])
     tf32, cudnn = uses_tf32(spec, input.dtype), torch.backends.cudnn.enabled

@@ -1,0 +1,59 @@
+// Reading the tuples that describe a call.
+#pragma once
+
+#include <optional>
+
+#include "python/tensor.h"
+#include "recurrence/problem.h"
+
+namespace recurra {
+
+// The fields of a tuple, in turn. pybind11's own conversion would add a tenth to a small step.
+class Fields {
+ public:
+  Fields(pybind11::handle tuple, Index count) : tuple_(tuple.ptr()) {
+    require(PyTuple_Check(tuple_) && PyTuple_GET_SIZE(tuple_) == count);
+  }
+
+  pybind11::handle object() { return PyTuple_GET_ITEM(tuple_, next_++); }
+  Index integer() { return checked(PyLong_AsLongLong(object().ptr())); }
+  bool flag() { return checked(PyObject_IsTrue(object().ptr())); }
+  double number() { return checked(PyFloat_AsDouble(object().ptr())); }
+  std::optional<double> number_or_none() {
+    const pybind11::handle given = object();
+    return given.is_none() ? std::nullopt : std::optional(checked(PyFloat_AsDouble(given.ptr())));
+  }
+
+ private:
+  template <class T>
+  static T checked(T value) {
+    if (value != -1 || !PyErr_Occurred()) return value;
+    PyErr_Clear();
+    throw Declined{};
+  }
+
+  PyObject* tuple_;
+  Index next_ = 0;
+};
+
+// The layer's cell and sizes are known.
+inline void read_options(pybind11::handle options, Layer& layer) {
+  Fields fields(options, 6);
+  const auto cell_clip = fields.number_or_none(), proj_clip = fields.number_or_none();
+  const Index norm = fields.integer();
+  const double eps = fields.number();
+  const bool output_tanh = fields.flag();
+  const double zoneout = fields.number();
+  require(norm >= 0 && norm <= static_cast<int>(CellNorm::kJoint));
+  require(layer.cell == CellKind::kLstm || (!cell_clip && !norm && output_tanh));
+  require(!proj_clip || layer.proj_size);
+  layer.options = {cell_clip.value_or(Options::kNoClip),
+                   proj_clip.value_or(Options::kNoClip),
+                   proj_clip.has_value(),
+                   static_cast<CellNorm>(norm),
+                   eps,
+                   output_tanh,
+                   zoneout};
+}
+
+}  // namespace recurra

@@ -1,0 +1,38 @@
+"""Launchers of the C++ decoder loops, for arguments that have been validated."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from recurra._spec import compute_dtype, readable
+from recurra._spec.decoder import Decoding, Slopes, Tape
+from recurra.native.extension import DECLINED, cpu
+
+# Widening once costs little beside a loop that reads every weight at each step.
+working_dtype = compute_dtype
+
+
+def _dense(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    return tuple(None if t is None else readable(t).contiguous() for t in tensors)
+
+
+def _arguments(call: Decoding) -> tuple[Any, ...]:
+    gates, keys, values, *rest = call.inputs
+    memory = (readable(t) if t.stride(-1) == 1 else _dense([t])[0] for t in (keys, values))
+    inputs = (*_dense([gates]), *memory, *_dense(rest))
+    return call.kind, call.options, inputs, tuple(map(_dense, call.weights))
+
+
+def forward(call: Decoding, tape: Tape, alignments: Tensor, c: Tensor | None) -> None:
+    """Turns `c` from the first state into the last."""
+    if not cpu.decoder_forward(*_arguments(call), tape, (alignments, c)):
+        raise RuntimeError(DECLINED)
+
+
+def backward(call: Decoding, tape: Tape, incoming: Sequence[Tensor | None], slopes: Slopes) -> None:
+    """`incoming` has the gradients of the outputs and the alignments."""
+    if not cpu.decoder_backward(*_arguments(call), tape, _dense(incoming), slopes):
+        raise RuntimeError(DECLINED)
