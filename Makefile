@@ -66,5 +66,5 @@ build: $(VENV)/ready
 $(VENV)/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt
-	$(BIN)/pip install --quiet --no-build-isolation -e '.[bench,lint,test]'
+	$(BIN)/pip install --quiet --no-build-isolation -e '.[bench,examples,lint,test]'
 	touch $@

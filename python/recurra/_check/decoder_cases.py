@@ -48,7 +48,7 @@ def eager_loop(decoder: Any, inputs: Tensor, memory: Tensor, lengths: Any, h: An
             own = (cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
             if cs is None:
                 hs[i] = torch.gru_cell(x, hs[i], *own)
-            elif not cell.layer_norm:
+            elif not getattr(cell, "layer_norm", None):
                 hs[i], cs[i] = torch.lstm_cell(x, (hs[i], cs[i]), *own)
             else:  # RNMT+'s
                 sums = linear(x, own[0], own[2]) + linear(hs[i], own[1], own[3])
