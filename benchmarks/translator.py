@@ -69,7 +69,7 @@ def main() -> None:
         print(f"{name:8} {tokens / taken:6.0f} tokens/s, loss from {own[0]:.4f} to {last:.4f}")
     gap = max(abs(a - b) for a, b in zip(*losses, strict=True))
     print(
-        f"{seconds[1] / seconds[0]:.2f}x; over {len(own)} steps the losses differ by at most {gap:.1e}"
+        f"{seconds[1] / seconds[0]:.2f}x; in {len(own)} steps the losses part by {gap:.1e}"
     )
 
 

@@ -1,4 +1,4 @@
-"""A small ELMo: trains a bidirectional language model, freezes it, and mixes its layers for a tagger.
+"""A small ELMo: trains a bidirectional language model, and mixes its frozen layers for a tagger.
 
 The language is generated. Its nouns and verbs share their stems and endings, so only the context
 tells them apart. The language model reads many sentences, and the tagger few.
@@ -92,6 +92,7 @@ class Elmo(nn.Module):
         features = torch.cat([own(letters).amax(-1).relu() for own in self.filters], -1)
         tokens = self.projection(features)[words.clamp(min=0)]
         directions = []
+        lower: Any
         for turn, lower, upper in ((lambda x, _: x, *self.lstms[:2]), (backwards, *self.lstms[2:])):
             first = lower(turn(tokens, lengths), lengths=lengths)[0]
             second = first + upper(first, lengths=lengths)[0]
@@ -123,13 +124,13 @@ def tag(elmo: Elmo, chosen: list[int]) -> tuple[float, list[float]]:
     mix, linear = recurra.nn.ScalarMix(len(chosen), do_layer_norm=True), nn.Linear(64, len(TAGS))
     optimiser = torch.optim.Adam([*mix.parameters(), *linear.parameters()], 3e-2)
     (words, tags), (new_words, new_tags) = corpus(100, 0), corpus(500, 1)
-    layers = [elmo(words)[i] for i in chosen]
+    layers, new_layers = ([own[i] for i in chosen] for own in (elmo(words), elmo(new_words)))
     for _ in range(300):
         optimiser.zero_grad()
         cross_entropy(linear(mix(layers, words != IGNORED)).mT, tags).backward()
         optimiser.step()
     real = new_words != IGNORED
-    guesses = linear(mix([elmo(new_words)[i] for i in chosen], real)).argmax(-1)
+    guesses = linear(mix(new_layers, real)).argmax(-1)
     return float((guesses == new_tags)[real].float().mean()), mix.layer_weights().tolist()
 
 

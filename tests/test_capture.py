@@ -46,7 +46,7 @@ def test_one_graph_trains_on_every_batch_and_length(dynamo, name):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("train", [True, False], ids=["training", "inference"])
 def test_inductor(dynamo, train, device):
-    model = Model("LSTM", "options", "GRUCell", "additive", "transparent")
+    model = Model("LSTM", "options", "GRUCell", "additive", "transparent", "decoder")
     compile_once(model.to(device), "inductor", train, device)
 
 

@@ -9,6 +9,7 @@ from support import SMALL, assert_accurate, assert_identical, assert_same, oracl
 import recurra
 from recurra._check.attention_cases import AttentionCase
 from recurra._check.cases import Case
+from recurra._check.decoder_cases import DecoderCase
 from recurra._check.mix_cases import MixCase
 from recurra._check.option_cases import OptionCase
 from recurra._check.results import leaves, map_tensors
@@ -26,6 +27,8 @@ WORK = [
     (AttentionCase("additive", 70, 90, 64, 32, heads=3), ""),
     (AttentionCase("dot", 300, 300, 64, 64, heads=3, window=20, need_weights=False), ""),
     (MixCase(sources=5, outputs=3, shape=(9, 50, 256), norm="token"), ""),
+    (DecoderCase("bahdanau", hidden_size=100, steps=9, keys=30, batch=20), ""),
+    (DecoderCase("luong", "general", "gru", 2, hidden_size=100, steps=9, batch=20), ""),
 ]
 each_work = pytest.mark.parametrize(("case", "name"), WORK, ids=str)
 

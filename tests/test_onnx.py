@@ -31,7 +31,7 @@ def exported(model, dynamo, path):
 
 
 @each_exporter
-@each_model(name for name in MODELS if name != "options")
+@each_model(name for name in MODELS if name not in ("options", "decoder"))
 def test_standard_nodes_run_at_other_sizes(name, dynamo, tmp_path):
     model = Model(name, dtype=torch.float32)
     path = exported(model, dynamo, tmp_path)
@@ -58,6 +58,12 @@ def test_an_option_that_onnx_lacks_is_named(option, dynamo, tmp_path):
         model.parts[0] = recurra.nn.LSTM(6, 4, **option)
     with pytest.raises(RuntimeError, match=f"LSTM node cannot express {name}"):
         exported(model, dynamo, tmp_path)
+
+
+@each_exporter
+def test_the_decoder_points_to_its_step(dynamo, tmp_path):
+    with pytest.raises(RuntimeError, match="export its `step`"):
+        exported(Model("decoder", dtype=torch.float32), dynamo, tmp_path)
 
 
 def test_the_legacy_exporter_still_takes_a_packed_batch(tmp_path):

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import recurra
 from recurra._check.attention_cases import AttentionCase
 from recurra._check.cases import Case
+from recurra._check.decoder_cases import DecoderCase
 from recurra._check.mix_cases import MixCase
 from recurra._check.option_cases import CASES as OPTIONS
 from recurra._check.results import leaves, map_tensors
@@ -52,6 +53,7 @@ OTHERS = [
     AttentionCase("dot", keys=30, lengths=(30, 4), mask="qk", need_weights=False),
     MixCase(norm="token", masked=True),
     MixCase(outputs=1),
+    DecoderCase("luong", heads=2, num_layers=2, steps=2, rnmt=True),
 ]
 
 

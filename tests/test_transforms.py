@@ -123,6 +123,7 @@ def test_checkpointing_repeats_every_mask(how):
         ("LSTMCell", "recurrent_layer"),
         ("window", "attention"),
         ("scalar-mix", "layer_mix"),
+        ("decoder", "attention_decoder"),
     ],
 )
 def test_the_profiler_names_the_ops(name, op):

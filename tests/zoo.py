@@ -73,6 +73,18 @@ OTHERS = {
         lambda: nn.Linear(6, 6),
         lambda m, x, n: functional.dot_attention(m(x), x, x, key_lengths=n, window=2, causal=True),
     ),
+    "decoder": (
+        lambda: recurra.nn.AttentionDecoder(
+            6, 4, recurra.nn.AdditiveAttention(4, 6, 8, 2), style="luong", num_layers=2
+        ),
+        lambda m, x, n: m(x[:, 1:].sin(), x, n, state(x)),
+    ),
+    "decoder-step": (
+        lambda: recurra.nn.AttentionDecoder(
+            6, 4, recurra.nn.LuongAttention(4, 6, "general"), "gru"
+        ),
+        lambda m, x, n: m.step(x[:, 1], x, n, m.step(x[:, 0], x, n)[1]),
+    ),
     "transparent": (
         lambda: recurra.nn.TransparentAttention(3, 2, do_layer_norm="token"),
         lambda m, x, _: m(layers(x)),

@@ -24,5 +24,6 @@ void test_scratch();
 void test_recurrence();
 void test_attention();
 void test_mix();
+void test_decoder();
 
 }  // namespace recurra::tests

@@ -60,6 +60,7 @@ int main() {
   test_recurrence();
   test_attention();
   test_mix();
+  test_decoder();
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed != 0;
 }

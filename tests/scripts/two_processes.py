@@ -30,8 +30,8 @@ def work(rank, meeting):
     distributed.init_process_group("gloo", f"file://{meeting}", patience, 2, rank)
     torch.manual_seed(0)
     for name, wrap in [("ddp", torch.nn.parallel.DistributedDataParallel), ("fsdp2", sharded)]:
-        # That one reads its weights without calling their module, which FSDP forbids.
-        alone = Model(*(name for name in MODELS if name != "functional"))
+        # Those use a module without calling it, which FSDP must be told of.
+        alone = Model(*(name for name in MODELS if name not in ("functional", "decoder-step")))
         shared = wrap(copy.deepcopy(alone))
         optimisers = [torch.optim.SGD(model.parameters(), 0.01) for model in (alone, shared)]
         for _ in range(2):  # the second step must see the new weights

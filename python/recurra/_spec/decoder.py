@@ -1,7 +1,8 @@
 """A decoder's teacher-forced loop, as every backend takes it.
 
     without input feeding:   fed = context(W_q h);   h = cells(gates + W_ih fed, h);   output = h
-    with it:                 h = cells(gates + W_ih fed, h);   fed = output = tanh(W_o [context(W_q h); h])
+    with it:                 h = cells(gates + W_ih fed, h)
+                             fed = output = tanh(W_o [context(W_q h); h])
 
 The query comes from the top layer. Letters: T steps, B sequences, L layers, K keys; widths H of a
 cell, G of its gates, A of a query and V of a context, the last two for all heads together.
@@ -97,7 +98,8 @@ class Decoding:
 
     def by_head(self, rows: Tensor) -> Tensor:
         """(steps, B, width) to (B, heads, steps, width / heads)"""
-        return rows.unflatten(-1, (self.heads, rows.shape[-1] // self.heads)).permute(1, 2, 0, 3)
+        split = torch.unflatten(rows, -1, (self.heads, rows.shape[-1] // self.heads))
+        return split.permute(1, 2, 0, 3)
 
     def _tape_shapes(self, save: bool) -> list[Any]:
         steps, batch, hidden = self.steps, self.batch, self.hidden

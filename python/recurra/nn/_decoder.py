@@ -20,6 +20,7 @@ from recurra.nn._cells import GRUCell, LSTMCell
 from recurra.nn._memory import Lengths, PreparedMemory, check_rows
 from recurra.nn._tracing import Unscriptable
 from recurra.ops import checks, routing
+from recurra.ops.autocast import autocast_dtype, cast
 from recurra.ops.cell_options import Settings, as_options
 from recurra.ops.decoder import decode
 
@@ -27,7 +28,7 @@ Attention = AdditiveAttention | LuongAttention | LocationSensitiveAttention
 
 
 class DecoderState(NamedTuple):
-    """What an `AttentionDecoder` carries from one step to the next. What it has no use for is None."""
+    """What an `AttentionDecoder` carries from step to step. What it has no use for is None."""
 
     h: Tensor  # (num_layers, B, hidden_size)
     c: Tensor | None = None
@@ -151,10 +152,11 @@ class AttentionDecoder(Unscriptable):
         check_rows("inputs", inputs, "input_size", self.input_size, 3)
         if inputs.shape[1] == 0:
             raise RuntimeError(f"inputs must have at least one step, got {list(inputs.shape)}")
-        prepared = self._prepared(memory, memory_lengths)
+        prepared = self._prepared(memory, memory_lengths, "inputs", inputs)
         if inputs.shape[0] != prepared.keys.shape[0]:
             raise RuntimeError(
-                f"inputs {list(inputs.shape)} and memory {list(prepared.values.shape)} differ in batch"
+                f"inputs {list(inputs.shape)} and memory {list(prepared.values.shape)} "
+                "differ in batch"
             )
         state = self._start(state, inputs)
         if self._is_fused():
@@ -179,20 +181,28 @@ class AttentionDecoder(Unscriptable):
         memory, as its beams do.
         """
         check_rows("input", input, "input_size", self.input_size, 2)
-        prepared = self._prepared(memory, memory_lengths)
+        prepared = self._prepared(memory, memory_lengths, "input", input)
         rows, batch = input.shape[0], prepared.keys.shape[0]
         if rows != batch and (batch == 0 or rows % batch):
             raise RuntimeError(f"input has {rows} rows, which is no multiple of memory's {batch}")
         return self._advance(input, prepared, self._start(state, input))
 
-    def _prepared(self, memory: Memory, lengths: Lengths) -> PreparedMemory:
+    def _prepared(self, memory: Memory, lengths: Lengths, name: str, x: Tensor) -> PreparedMemory:
+        attention, weight = self.attention, self.cells[0]._parameters.get("weight_ih")
+        values = memory.values if isinstance(memory, PreparedMemory) else memory
+        checks.check_tensor("memory", values)
+        if not torch._C._is_any_autocast_enabled():
+            checks.check_like(name, x, x if weight is None else weight, "the decoder")
+            checks.check_like("memory", values, x, name)
         if not isinstance(memory, PreparedMemory):
-            check_rows("memory", memory, "key_dim", self.attention.key_dim, 3)
+            check_rows("memory", memory, "key_dim", attention.key_dim, 3)
+            batch, keys, _ = memory.shape
             if lengths is not None:
-                lengths = checks.as_lengths(
-                    "memory_lengths", lengths, *memory.shape[:2], memory.device
-                )  # type: ignore[call-arg]
+                lengths = checks.as_lengths("memory_lengths", lengths, batch, keys, memory.device)
             return self.prepare(memory, lengths)
+        heads, shape = attention.num_heads, memory.values.shape
+        if len(shape) != 3 + (heads > 1) or shape[-1] * heads != attention.key_dim:
+            raise RuntimeError(f"memory was prepared by another attention: it is {list(shape)}")
         if isinstance(lengths, DecoderState):
             raise TypeError("memory_lengths is a DecoderState; pass that as state=")
         if lengths is not None:
@@ -204,8 +214,10 @@ class AttentionDecoder(Unscriptable):
     def _start(self, state: Any, like: Tensor) -> DecoderState:
         """Checked, and with zeros for what is missing."""
         shape = (self.num_layers, like.shape[0], self.hidden_size)
-        if state is None or isinstance(state, Tensor):
-            state = DecoderState(like.new_zeros(shape) if state is None else state)
+        if state is None:
+            state = cast(like.new_zeros(shape), autocast_dtype(like))
+        if isinstance(state, Tensor):
+            state = DecoderState(state)
         elif not isinstance(state, DecoderState):
             if not isinstance(state, (tuple, list)) or len(state) != 2:
                 raise TypeError(
@@ -256,9 +268,6 @@ class AttentionDecoder(Unscriptable):
         for cell in cells:
             options, norms, _ = cell._asked(kind, None, None)
             weights += [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh, *norms]
-        if not torch._C._is_any_autocast_enabled():
-            checks.check_like("inputs", inputs, weights[0], "the decoder")
-            checks.check_like("memory", memory.values, inputs, "inputs")
         tokens, weights[0] = weights[0].tensor_split([self.input_size], 1)
         gates, mask = nn.functional.linear(inputs.transpose(0, 1), tokens), None
         if self.training and self.dropout and self.num_layers > 1:

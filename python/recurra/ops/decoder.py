@@ -106,7 +106,7 @@ class Loop(Call):
         tape, slopes = call.tape(reserve.contiguous()), call.new_slopes(*incoming[2:])
         with torch._C._DisableAutocast():
             backend.backward(call, tape, incoming[:2], slopes)
-            grads = [
+            grads: list[Any] = [
                 slopes.x_gates[0],
                 *_memory_gradients(route, call, tape, slopes, incoming[1], needs[1:4]),
                 _summed(slopes.queries, call.attending(tape.h[-1])) if needs[4] else None,

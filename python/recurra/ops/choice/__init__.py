@@ -3,7 +3,7 @@
 picking.py     the fastest right candidate for a call, or the fixed rule
 measuring.py   checks and times the candidates of a shape class
 store.py       keeps what was measured, in memory and on disk
-recurrence.py, attention.py, mix.py, decoder.py   each family's shape classes, candidates and samples
+the others     each family's shape classes, candidates and samples
 """
 
 from __future__ import annotations
