@@ -1,4 +1,4 @@
-"""Adds the C++ extension to the package that pyproject.toml describes."""
+"""Adds the C++ and CUDA extensions to the package that pyproject.toml describes."""
 
 import runpy
 import sys
@@ -10,20 +10,29 @@ from setuptools.command.build_ext import build_ext
 BUILD = runpy.run_path(str(Path(__file__).parent / "csrc" / "build.py"))
 
 
+# For each extension: its builder, and what it is called in a message.
+KINDS = {"_cpu": ("build_extension", "CPU"), "_cuda": ("build_cuda_extension", "CUDA C++")}
+
+
 class BuildWithNinja(build_ext):
-    """Without a toolchain the package installs anyway, and runs on its reference."""
+    """Without a toolchain the package installs anyway, and runs on its other backends."""
 
     def build_extensions(self) -> None:
-        (extension,) = self.extensions
-        folder = Path("build") / f"cpu-{sys.implementation.cache_tag}"
-        try:
-            BUILD["build_extension"](folder, Path(self.get_ext_fullpath(extension.name)))
-        except BUILD["ToolchainError"] as error:
-            self.warn(f"recurra's CPU kernels are not built: {error}")
-            self.extensions = []
+        built = []
+        for extension, (name, (builder, title)) in zip(self.extensions, KINDS.items(), strict=True):
+            folder = Path("build") / f"{name[1:]}-{sys.implementation.cache_tag}"
+            output = Path(self.get_ext_fullpath(extension.name))
+            try:
+                BUILD[builder](folder, output)
+            except BUILD["ToolchainError"] as error:
+                self.warn(f"recurra's {title} kernels are not built: {error}")
+                output.unlink(missing_ok=True)
+                break  # the second needs all that the first does
+            built.append(extension)
+        self.extensions = built
 
 
 setup(
-    ext_modules=[Extension("recurra.native._cpu", sources=[])],
+    ext_modules=[Extension(f"recurra.native.{name}", sources=[]) for name in KINDS],
     cmdclass={"build_ext": BuildWithNinja},
 )

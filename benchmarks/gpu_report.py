@@ -28,7 +28,10 @@ WORKER = [sys.executable, str(ROOT / "benchmarks" / "gpu_worker.py")]
 SHARES = {"build": 0.25, "tests": 0.3, "sanitizer": 0.1, "compile": 0.22, "time": 1.0}
 # On request only: the rest of the suite compiles a kernel for each of hundreds of shapes.
 ALL_TESTS = "all-tests"
-TESTS = "test_gpu.py or test_strategies.py or real_clock or (test_cases and (float32 or bfloat16))"
+TESTS = (
+    "test_gpu.py or test_cuda.py or test_strategies.py or real_clock"
+    " or (test_cases and (float32 or bfloat16))"
+)
 REHEARSED_TESTS = "test_cases and interpreter and float32 and GRUCell"
 
 

@@ -14,9 +14,11 @@ import torch
 from recurra._bench.contenders import COMPILED, COPY, RECURRA, TORCH, Row
 from recurra._bench.measure import measure
 from recurra._bench.rows import ROWS
+from recurra._check import cuda_cases
 from recurra._check.attention_cases import AttentionCase
 from recurra._check.cases import Case
 from recurra._check.compare import without_tf32
+from recurra._check.decoder_cases import DecoderCase
 from recurra._check.mix_cases import MixCase
 from recurra._check.option_cases import CASES
 from recurra._check.results import evaluate
@@ -80,7 +82,15 @@ def exercise() -> None:
     recurrent = Case("LSTM", 3, 19, bidirectional=True, lengths=(2, 4, 1))
     work = [(recurrent, name) for name in ("resident", "cooperative", "stepwise")]
     work += [(CASES[0], "cooperative"), (CASES[1], "stepwise")]
-    others = [AttentionCase("additive"), AttentionCase("dot"), MixCase(norm="token")]
+    covered = cuda_cases.cases_for(DEVICE)
+    work += [(own, "cell") for own in cuda_cases.CELLS[:1] if own in covered]
+    work += [(own, "cluster") for own in cuda_cases.LAYERS[1:3] if own in covered]
+    others = [
+        DecoderCase("luong"),
+        AttentionCase("additive"),
+        AttentionCase("dot"),
+        MixCase(norm="token"),
+    ]
     for case, name in work[1:2] if REHEARSAL else [*work, *((case, "") for case in others)]:
         module = case.fused_module(case.stock_module())
         with strategy(name):

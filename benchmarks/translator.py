@@ -68,9 +68,7 @@ def main() -> None:
         last = statistics.fmean(own[-20:])
         print(f"{name:8} {tokens / taken:6.0f} tokens/s, loss from {own[0]:.4f} to {last:.4f}")
     gap = max(abs(a - b) for a, b in zip(*losses, strict=True))
-    print(
-        f"{seconds[1] / seconds[0]:.2f}x; in {len(own)} steps the losses part by {gap:.1e}"
-    )
+    print(f"{seconds[1] / seconds[0]:.2f}x; in {len(own)} steps the losses part by {gap:.1e}")
 
 
 if __name__ == "__main__":

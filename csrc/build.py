@@ -1,6 +1,6 @@
 """Builds csrc with ninja and without torch.
 
-setup.py calls `build_extension`. Run as a script, this builds and runs the C++ tests.
+setup.py calls `build_extension` and `build_cuda_extension`. Run as a script, this builds and runs the C++ tests.
 """
 
 from __future__ import annotations
@@ -33,7 +33,13 @@ FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", f"-
 WARNINGS = ["-Wall", "-Wextra", "-Wno-psabi"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+# Later cards compile the PTX of sm_90 when it is loaded.
+ARCHITECTURES = [
+    "-gencode=arch=compute_80,code=sm_80",
+    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+]
 
+CUDA_PROBE = "#include <stdexcept>\ncudaLaunchConfig_t config;\n__global__ void kernel() {}\n"
 PROBE = """
 #include <Python.h>
 #include <sys/mman.h>
@@ -83,6 +89,12 @@ def has_avx512() -> bool:
     return compiles(probe, ["-march=native"]).returncode == 0
 
 
+def compile_command(folder: Path, source: str, start: Sequence[str], name: str = "") -> Command:
+    output = folder / f"{(name or source).replace('/', '_')}.o"
+    arguments = ["-MMD", "-MF", f"{output}.d", "-c", str(CSRC / source), "-o", str(output)]
+    return Command(output, [CSRC / source], [*start, *arguments])
+
+
 def compile_commands(
     folder: Path, sources: Sequence[str], flags: Sequence[str], *, wide: bool = False
 ) -> list[Command]:
@@ -106,14 +118,10 @@ def compile_commands(
             sets["avx512bf16"] = [*AVX512, "-mavx512bf16", "-DRECURRA_PAIRS"]
             flags.append("-DRECURRA_WITH_BF16")
 
-    def command(source: str, name: str, extra: Sequence[str] = ()) -> Command:
-        output = folder / f"{name.replace('/', '_')}.o"
-        arguments = [*flags, *extra, "-MMD", "-MF", f"{output}.d", "-c", str(CSRC / source)]
-        return Command(output, [CSRC / source], [*compiler(), *arguments, "-o", str(output)])
-
-    plain = [command(source, source) for source in [*SHARED_SOURCES, *sources]]
+    cxx = [*compiler(), *flags]
+    plain = [compile_command(folder, source, cxx) for source in [*SHARED_SOURCES, *sources]]
     return plain + [
-        command("kernels.cpp", name, [f"-DRECURRA_ISA={name}", *extra])
+        compile_command(folder, "kernels.cpp", [*cxx, f"-DRECURRA_ISA={name}", *extra], name)
         for name, extra in sets.items()
     ]
 
@@ -123,10 +131,16 @@ def find_ninja() -> str | None:
     return shutil.which("ninja") or shutil.which("ninja", path=beside_python)
 
 
-def compile_and_link(folder: Path, objects: list[Command], flags: list[str], output: Path) -> None:
+def compile_and_link(
+    folder: Path, objects: list[Command], flags: list[str], output: Path, linker: Sequence[str] = ()
+) -> None:
     inputs = [command.output for command in objects]
-    flags = [*flags, *shlex.split(os.environ.get("LDFLAGS", ""))]
-    link = [*compiler(), *map(str, inputs), *flags, "-pthread", "-o", str(output)]
+    if not linker:
+        linker, flags = (
+            compiler(),
+            [*flags, *shlex.split(os.environ.get("LDFLAGS", "")), "-pthread"],
+        )
+    link = [*linker, *map(str, inputs), *flags, "-o", str(output)]
     commands = [*objects, Command(output, inputs, link)]
     folder.mkdir(parents=True, exist_ok=True)
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -160,9 +174,13 @@ def pybind11_headers() -> Path:
     raise ToolchainError("pybind11 is not installed")
 
 
+def python_includes() -> list[str]:
+    return ["-isystem", sysconfig.get_path("include"), "-isystem", str(pybind11_headers())]
+
+
 def build_extension(folder: Path, output: Path) -> None:
     """Raises ToolchainError if the tools are missing. An error in our own source is fatal."""
-    includes = ["-isystem", sysconfig.get_path("include"), "-isystem", str(pybind11_headers())]
+    includes = python_includes()
     try:
         compiles(PROBE, includes).check_returncode()
     except OSError as error:
@@ -174,6 +192,58 @@ def build_extension(folder: Path, output: Path) -> None:
     objects = compile_commands(folder, sources, ["-O2", "-DNDEBUG", *includes])
     darwin = ["-undefined", "dynamic_lookup"] if platform.system() == "Darwin" else []
     compile_and_link(folder, objects, ["-shared", *darwin], output.resolve())
+
+
+def find_nvcc() -> list[str]:
+    """NVCC names it, or if empty says that there is none."""
+    if "NVCC" in os.environ:
+        return shlex.split(os.environ["NVCC"])
+    home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+    found = shutil.which("nvcc") or shutil.which("nvcc", path=home / "bin")
+    return [found] if found else []
+
+
+def cuda_binding(folder: Path, flags: Sequence[str]) -> list[Command]:
+    cxx = [*compiler(), *FLAGS, *WARNINGS, *flags, *python_includes(), *user_flags()]
+    return [compile_command(folder, name, cxx) for name in ("cuda/module.cpp", "python/tensor.cpp")]
+
+
+def build_cuda_extension(folder: Path, output: Path) -> None:
+    """Raises ToolchainError without an nvcc that works with this compiler and knows clusters."""
+    if not (nvcc := find_nvcc()):
+        raise ToolchainError("nvcc was not found")
+    (folder := folder.resolve()).mkdir(parents=True, exist_ok=True)
+    nvcc += ["-ccbin", compiler()[-1], "-std=c++17", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    link = [*nvcc, "-shared", "-cudart=static", *ARCHITECTURES]
+    probe = folder / "probe.cu"
+    if not (passed := folder / "probed").exists() or passed.read_text() != str(link):
+        probe.write_text(CUDA_PROBE)
+        try:
+            command = [*link, str(probe), "-o", str(folder / "probe.so")]
+            subprocess.run(command, check=True, capture_output=True, text=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise ToolchainError(
+                f"nvcc does not work: {getattr(error, 'stderr', error)}"
+            ) from error
+        passed.write_text(str(link))
+    nvcc += ["-O2", "--expt-relaxed-constexpr", f"-I{CSRC}", *ARCHITECTURES]
+    nvcc += ["-Werror=all-warnings"] * ("-Werror" in user_flags())
+    objects = [
+        compile_command(folder, "cuda/launch.cu", nvcc),
+        *cuda_binding(folder, ["-O2", "-DNDEBUG"]),
+    ]
+    # The runtime's symbols stay private, so that they never meet those of torch's own.
+    compile_and_link(folder, objects, ["-Xlinker=--exclude-libs=ALL"], output.resolve(), link)
+
+
+def build_emulator(folder: Path, sanitize: str) -> Path:
+    """The CUDA extension on host threads, for the tests."""
+    flags = ["-O1", "-g1", f"-fsanitize={sanitize}", "-fno-sanitize-recover=all"]
+    own = ["-DRECURRA_EMULATED", "-fno-strict-aliasing", "-Wno-tsan", "-x", "c++"]
+    cxx = [*compiler(), *FLAGS, *WARNINGS, *flags, *user_flags(), *own]
+    objects = [compile_command(folder, "cuda/launch.cu", cxx), *cuda_binding(folder, ["-O0"])]
+    compile_and_link(folder, objects, ["-shared", flags[2]], folder / "_cuda.so")
+    return folder / "_cuda.so"
 
 
 def main() -> int:

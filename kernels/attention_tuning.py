@@ -9,8 +9,9 @@ import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from recurra._spec.attention import Inputs, Options
+from recurra._spec.precision import is_tf32
 
-from .tuning import ASSEMBLY, is_tf32, wrapped
+from .tuning import ASSEMBLY, wrapped
 
 # The partial gradients of the queries, one for each split of the keys, take at most this much.
 _PARTIAL_BYTES = 128 << 20

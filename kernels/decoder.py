@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from recurra._spec.decoder import ATTENTION, Decoding, Slopes, Tape
+from recurra._spec.hoisting import Gradients
 from recurra._spec.recurrence import Extras
 
-from . import attention, step
+from . import attention
 from .launch import on_device
 from .layer import Layer
 from .strategies import Stepwise
@@ -97,7 +98,7 @@ def backward(call: Decoding, tape: Tape, incoming: Sequence[Any], slopes: Slopes
         d_fed[1:] = incoming[0]
     walks = [
         own.start_backward(
-            step.Gradients(d_h[i, 1:], slopes.x_gates[i], slopes.h_gates[i], None),
+            Gradients(d_h[i, 1:], slopes.x_gates[i], slopes.h_gates[i], None),
             (slopes.h0[i], _own(slopes.c0, i)),
         )
         for i, own in enumerate(_passes(call, tape))

@@ -63,15 +63,6 @@ class Layer(NamedTuple):
     reserve: Any
 
 
-class Gradients(NamedTuple):
-    """Of the tokens. The rows of padding are never written."""
-
-    output: Any  # given
-    x_gates: Any
-    h_gates: Any  # the same tensor as x_gates if SUMS_GATES
-    entered: Any  # (D, N, P): what W_hh multiplied, if the reserve does not have that
-
-
 @triton.jit
 def moment_of(
     layer: tl.tuple,

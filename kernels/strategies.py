@@ -9,23 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import barrier, cells, persistent, plans, step, stepwise, tuning
-from .launch import launch
-from .layer import Layer, dense
+from recurra._spec.hoisting import Gradients, Others, State, dense
 
-# (h, c), or their gradients; an absent one is None.
-State = tuple[Any, Any]
+from . import barrier, cells, persistent, plans, stepwise, tuning
+from .launch import launch
+from .layer import Layer
+
 # Each direction's first token and number of sequences, at one step.
 _Bounds = tuple[int, int, int, int]
 _NO_STEP = (0, 0, 0, 0)
-
-
-class Others(NamedTuple):
-    """What only a projection or a norm leaves for the weights' gradients."""
-
-    d_projected: Any = None
-    unprojected: Any = None
-    d_norms: Any = None
 
 
 class Walk(NamedTuple):
@@ -100,7 +92,7 @@ class Stepwise:
             take(index)
         return h, None if c is None else c.to(self.layer.dtype)
 
-    def start_backward(self, grads: step.Gradients, state: State) -> Walk:
+    def start_backward(self, grads: Gradients, state: State) -> Walk:
         """Step -1, which has no sequences, completes the gradient of h0."""
         layer, spec = self.layer, self.layer.spec
         buffers, others = self._buffers(state), Others()
@@ -127,7 +119,7 @@ class Stepwise:
 
         return Walk(take, buffers[:2], others)
 
-    def backward(self, grads: step.Gradients, state: State, needs: State) -> tuple[State, Others]:
+    def backward(self, grads: Gradients, state: State, needs: State) -> tuple[State, Others]:
         take, found, others = self.start_backward(grads, state)
         for index in range(self.layer.steps - 1, -2 if needs[0] else -1, -1):
             take(index)
@@ -178,7 +170,7 @@ class Persistent:
         kernel, cell = persistent.forward_sequence, cells.FORWARD[spec.kind]
         return self._launch(kernel, cell, state, (True, spec.cell.has_c), exchange, x_gates, output)
 
-    def backward(self, grads: step.Gradients, state: State, needs: State) -> tuple[State, Others]:
+    def backward(self, grads: Gradients, state: State, needs: State) -> tuple[State, Others]:
         kernel, cell = persistent.backward_sequence, cells.BACKWARD[self.layer.spec.kind]
         return self._launch(kernel, cell, state, needs, grads), Others()
 

@@ -1,14 +1,14 @@
-"""What the recurrent kernels are compiled for: precision, constants and the stepwise tiles."""
+"""What the recurrent kernels are compiled for: constants and the stepwise tiles."""
 
 from __future__ import annotations
 
-import os
 from functools import lru_cache
 from typing import Any
 
 import torch
 import triton.language as tl
 
+from recurra._spec.precision import uses_tf32
 from recurra._spec.recurrence import Spec
 
 from . import plans, step, stepwise
@@ -16,21 +16,6 @@ from .launch import card_of
 
 # Left to itself, the assembler may stop at 128 registers and spill.
 ASSEMBLY = {"enable_fp_fusion": True, "maxnreg": 255}
-
-
-def is_tf32(switch: Any) -> bool:
-    return switch.fp32_precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
-
-
-def allows_tf32(spec: Spec) -> bool:
-    """By the switch that governs the torch module: cuDNN's if that would run it, else cuBLAS's."""
-    backends: Any = torch.backends
-    cudnn = backends.cudnn.enabled and not spec.single_step
-    return is_tf32(backends.cudnn.rnn if cudnn else backends.cuda.matmul)
-
-
-def uses_tf32(spec: Spec, dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and allows_tf32(spec)
 
 
 def wrapped(constants: Any) -> Any:

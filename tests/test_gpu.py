@@ -13,6 +13,7 @@ from recurra._check.decoder_cases import DecoderCase
 from recurra._check.mix_cases import MixCase
 from recurra._check.option_cases import OptionCase
 from recurra._check.results import leaves, map_tensors
+from recurra.native import cuda
 from recurra.ops.routing import strategy
 
 pytestmark = pytest.mark.gpu
@@ -30,6 +31,11 @@ WORK = [
     (DecoderCase("bahdanau", hidden_size=100, steps=9, keys=30, batch=20), ""),
     (DecoderCase("luong", "general", "gru", 2, hidden_size=100, steps=9, batch=20), ""),
 ]
+if torch.cuda.is_available() and cuda.load()[0]:
+    WORK.append((Case("GRUCell", 200, 300, batch=7), "cell"))
+    if torch.cuda.get_device_capability() == (9, 0):
+        WORK.append((Case("LSTM", 8, 500, 200, 20, bidirectional=True), "cluster"))
+        WORK.append((OptionCase("GRU", 8, 130, 30, resets=0.1), "cluster"))
 each_work = pytest.mark.parametrize(("case", "name"), WORK, ids=str)
 
 

@@ -42,7 +42,7 @@ def test_imports_go_one_way(folder, allowed):
 
 
 def test_csrc_includes_no_torch_header():
-    sources = [*ROOT.glob("csrc/**/*.h"), *ROOT.glob("csrc/**/*.cpp")]
+    sources = [*ROOT.glob("csrc/**/*.h"), *ROOT.glob("csrc/**/*.c[pu]*")]
     assert sources
     assert not [p for p in sources if re.search(r'#include [<"](torch|ATen|c10)/', p.read_text())]
 

@@ -9,6 +9,7 @@ from support import TESTS, pair, python
 import recurra
 from recurra._check.cases import Case
 from recurra._check.compare import Oracle
+from recurra._spec import precision
 from recurra._spec.recurrence import GRU, RNN_RELU, Extras, Spec
 
 pytest.importorskip("triton")
@@ -88,7 +89,7 @@ def test_tf32_follows_the_switch_of_the_stock_module(interpreter, layers, matmul
     torch.backends.cuda.matmul.fp32_precision = matmul
     for single, expected in [(False, layers), (True, matmul)]:
         spec = Spec(GRU, 5, 7, single_step=single)
-        assert tuning.uses_tf32(spec, torch.float32) == (expected == "tf32")
+        assert precision.uses_tf32(spec, torch.float32) == (expected == "tf32")
         # Three quarters of TF32's last place: kept whole, or rounded up, but never cut off.
         h, weights = torch.full((1, 1), 1 + 3 * 2**-12), [torch.zeros(1, 1), torch.ones(1, 1)]
         if single:
@@ -100,9 +101,9 @@ def test_tf32_follows_the_switch_of_the_stock_module(interpreter, layers, matmul
 
 def test_tf32_is_off_where_cudnn_would_not_use_it(interpreter, monkeypatch):
     torch.backends.cudnn.rnn.fp32_precision = "tf32"
-    assert tuning.allows_tf32(Spec(GRU, 5, 7))
+    assert precision.allows_tf32(Spec(GRU, 5, 7))
     with monkeypatch.context() as patch:
         patch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-        assert not tuning.allows_tf32(Spec(GRU, 5, 7))
+        assert not precision.allows_tf32(Spec(GRU, 5, 7))
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
-    assert not tuning.allows_tf32(Spec(GRU, 5, 7))
+    assert not precision.allows_tf32(Spec(GRU, 5, 7))

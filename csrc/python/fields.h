@@ -56,4 +56,33 @@ inline void read_options(pybind11::handle options, Layer& layer) {
                    zoneout};
 }
 
+// A Spec of recurra/_spec/recurrence.py. Its layer has no dtype, timeline or tensors yet.
+struct Description {
+  Layer layer;
+  Index layers;
+  bool bias, batch_first, single_step;
+};
+
+inline Description read_description(pybind11::handle tuple) {
+  Fields fields(tuple, 10);
+  Description d;
+  Layer& layer = d.layer;
+  const Index cell = fields.integer();
+  require(cell >= 0 && cell <= static_cast<int>(CellKind::kRnnRelu));
+  layer.cell = static_cast<CellKind>(cell);
+  for (Index* size : {&layer.input_size, &layer.hidden_size, &layer.proj_size, &d.layers}) {
+    *size = fields.integer();
+    // The bound keeps products of widths far from overflow.
+    require(*size >= (size != &layer.proj_size) && *size < Index{1} << 28);
+  }
+  d.bias = fields.flag();
+  layer.directions = fields.flag() ? 2 : 1;
+  d.batch_first = fields.flag();
+  d.single_step = fields.flag();
+  require(layer.proj_size == 0 || layer.cell == CellKind::kLstm);
+  require(!d.single_step || (d.layers == 1 && layer.directions == 1));
+  read_options(fields.object(), layer);
+  return d;
+}
+
 }  // namespace recurra

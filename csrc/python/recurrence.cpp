@@ -33,38 +33,21 @@ struct Axes {
 class Call {
  public:
   Call(py::handle description, py::handle input_object, py::handle extras) {
-    Fields fields(description, 10);
-    const Index cell = fields.integer(), input_size = fields.integer();
-    const Index hidden_size = fields.integer(), proj_size = fields.integer();
-    const Index stacked = fields.integer();
-    const bool bias = fields.flag(), bidirectional = fields.flag(), batch_first = fields.flag();
-    const bool single_step = fields.flag();
+    const Description given = read_description(description);
+    const bool single_step = given.single_step;
+    layer = given.layer, layers = given.layers, bias_ = given.bias;
     require(extras.is_none() ||
             (PyTuple_Check(extras.ptr()) && PyTuple_GET_SIZE(extras.ptr()) == 5));
     const auto extra = [&](int index) {
       return extras.is_none() ? extras : py::handle(PyTuple_GET_ITEM(extras.ptr(), index));
     };
     const py::handle batch_sizes = extra(0);
-    // The bounds keep products of widths far from overflow.
-    constexpr Index kMost = Index{1} << 28;
-    require(cell >= 0 && cell <= static_cast<int>(CellKind::kRnnRelu));
-    require(input_size > 0 && hidden_size > 0 && proj_size >= 0 && stacked > 0);
-    require(input_size < kMost && hidden_size < kMost && proj_size < kMost && stacked < kMost);
-    layer.cell = static_cast<CellKind>(cell);
-    require(proj_size == 0 || layer.cell == CellKind::kLstm);
-    require(!single_step || (stacked == 1 && !bidirectional && batch_sizes.is_none()));
-    layer.input_size = input_size;
-    layer.hidden_size = hidden_size;
-    layer.proj_size = proj_size;
-    layer.directions = bidirectional ? 2 : 1;
-    layers = stacked;
-    bias_ = bias;
-    read_options(fields.object(), layer);
+    require(!single_step || batch_sizes.is_none());
 
     Tensor x = read_floats(input_object);
     layer.dtype = x.dtype;
     const int rank = x.shape.rank;
-    require(x.shape[rank - 1] == input_size);
+    require(x.shape[rank - 1] == layer.input_size);
     if (!batch_sizes.is_none()) {
       require(rank == 2);
       axes_ = {true, true};
@@ -72,7 +55,7 @@ class Call {
     } else {
       axes_ = {!single_step, rank == (single_step ? 2 : 3)};
       require(rank == 1 + axes_.outer + axes_.batch);
-      transposed = batch_first && rank == 3;
+      transposed = given.batch_first && rank == 3;
       if (transposed) {
         std::swap(x.shape.sizes[0], x.shape.sizes[1]);
         std::swap(x.strides[0], x.strides[1]);

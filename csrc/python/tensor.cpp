@@ -26,11 +26,11 @@ struct DlExchange {
   int (*describe)(void* object, DlTensor* out);
 };
 
-constexpr int kDlCpu = 1;
 constexpr int kDlInt = 0, kDlFloat = 2, kDlBfloat = 4, kDlBool = 6;
 constexpr std::uint64_t kLargestOffset = std::uint64_t{1} << 40;
 
 const DlExchange* exchange = nullptr;
+int accepted_device = kDlCpu;
 PyTypeObject *tensor_type = nullptr, *parameter_type = nullptr;
 PyObject *new_empty_name = nullptr, *is_neg_name = nullptr;
 PyObject *storage_name = nullptr, *nbytes_name = nullptr;
@@ -48,10 +48,11 @@ Tensor read(py::handle object, DlTensor& raw, bool fresh = false) {
     PyErr_Clear();
     throw Declined{};
   }
-  require(raw.device_type == kDlCpu && raw.data && raw.lanes == 1);
+  require(raw.device_type == accepted_device && raw.data && raw.lanes == 1);
   require(raw.rank >= 1 && raw.rank <= kMostAxes && raw.strides);
   Tensor tensor;
   tensor.data = static_cast<char*>(raw.data) + raw.byte_offset;
+  tensor.device = raw.device_id;
   tensor.shape.rank = raw.rank;
   for (int axis = 0; axis < raw.rank; ++axis) {
     require(raw.shape[axis] > 0);
@@ -89,7 +90,8 @@ bool Tensor::contiguous() const {
   return true;
 }
 
-void set_tensor_types(py::handle tensor, py::handle parameter) {
+void set_tensor_types(py::handle tensor, py::handle parameter, int device_type) {
+  accepted_device = device_type;
   const py::object capsule = tensor.attr("__dlpack_c_exchange_api__");
   auto* table =
       static_cast<const DlExchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));

@@ -20,6 +20,7 @@ inline void require(bool condition) {
 }
 
 constexpr int kMostAxes = 4;
+constexpr int kDlCpu = 1;
 
 struct Shape {
   int rank = 0;
@@ -34,18 +35,21 @@ struct Shape {
   bool operator==(const Shape& other) const;
 };
 
-// A plain strided CPU tensor of at most kMostAxes that is not empty.
+// A plain strided tensor of at most kMostAxes that is not empty.
 struct Tensor {
   char* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
+  int device = 0;
   Shape shape;
   Index strides[kMostAxes] = {};
 
   bool contiguous() const;
 };
 
-// Names the two exact types that are accepted. Throws if they lack the exchange interface.
-void set_tensor_types(pybind11::handle tensor, pybind11::handle parameter);
+// Names the two exact types, and DLPack's device type, that are accepted. Throws if they lack the
+// exchange interface.
+void set_tensor_types(pybind11::handle tensor, pybind11::handle parameter,
+                      int device_type = kDlCpu);
 
 // These throw Declined for anything else. A `fresh` tensor comes straight from new_empty.
 Tensor read_floats(pybind11::handle object, bool fresh = false);

@@ -2,7 +2,11 @@
 #pragma once
 
 #include "recurrence/problem.h"
+
+// The CUDA kernels bring their own activations, on a V that is one float.
+#ifndef RECURRA_SCALAR
 #include "simd/activations.h"
+#endif
 
 namespace recurra::RECURRA_ISA {
 

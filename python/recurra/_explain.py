@@ -65,8 +65,8 @@ def _uncompiled() -> AbstractContextManager[Any]:
 def _describe(route: Route) -> str:
     if route.backend == "cpu":
         return f"cpu kernel ({extension.selected_instruction_set()})"
-    if route.backend == "triton":
-        return f"triton kernel ({route.strategy})" if route.strategy else "triton kernel"
+    if route.backend in ("triton", "cuda"):
+        return f"{route.backend} kernel" + (f" ({route.strategy})" if route.strategy else "")
     if route.backend == "sdpa":
         return "torch's scaled_dot_product_attention, which is faster here"
     if route.backend == "stock":

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import recurra
-from recurra.native import extension
+from recurra.native import cuda, extension
 
 
 def package_version(name: str) -> str | None:
@@ -36,5 +36,6 @@ def describe_machine() -> dict[str, Any]:
         "cpu": _cpu_name(),
         "threads": torch.get_num_threads(),
         "instruction_set": extension.selected_instruction_set(),
+        "cuda_kernels": "built" if cuda.load()[0] else cuda.load()[1],
         "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
     }

@@ -74,6 +74,7 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", ROOT / "dist", cwd=checkout)
     (wheel,) = ROOT.glob("dist/*.whl")
     assert "cpu kernel" in install_and_use(tmp_path, wheel).stdout
+    assert list(tmp_path.glob("site/recurra/native/_cuda*")) or not shutil.which("nvcc")
 
     (tmp_path / "user.py").write_text(TYPED)
     mypy = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", ROOT / "build" / "mypy-user"]
@@ -84,7 +85,11 @@ def test_offline_without_build_isolation(checkout, tmp_path):
     flags = ["--no-build-isolation", "--no-index"]
     (compiler := tmp_path / "quick-c++").write_text(QUICK_COMPILER)
     compiler.chmod(0o755)
-    assert "cpu kernel" in install_and_use(tmp_path, *flags, checkout, CXX=str(compiler)).stdout
+    assert (
+        "cpu kernel"
+        in install_and_use(tmp_path, *flags, checkout, CXX=str(compiler), NVCC="").stdout
+    )
+    assert not list(tmp_path.glob("site/recurra/native/_cuda*"))
 
 
 def test_a_git_url_without_a_compiler(checkout, tmp_path):

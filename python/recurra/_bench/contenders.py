@@ -12,8 +12,8 @@ from recurra._check.results import leaves
 from recurra.ops import routing
 
 RECURRA, TORCH, COMPILED, ONNX_RUNTIME = "recurra", "torch", "compiled", "onnxruntime"
-# recurra without its choice of kernel: on Triton, or with "triton:NAME" on one of its strategies.
-TRITON = "triton"
+# recurra without its choice of kernel: on Triton, or with "BACKEND:NAME" on one strategy.
+TRITON, CUDA = "triton", "cuda"
 # Not a peer, but a measure of the memory's speed: it copies as many bytes as recurra must move.
 COPY = "copy"
 # Nor is this: recurra without the row's option, or packed where the row has lengths.
@@ -116,7 +116,7 @@ class Workload:
     def named(self, name: str) -> Contender:
         """`contender`, for any of `names` and `more_names`."""
         backend, _, strategy = name.partition(":")
-        if backend != TRITON:
+        if backend not in (TRITON, CUDA):
             return self.contender(name)
         own = self.contender(RECURRA)
 

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import recurra
 from recurra._bench import gpu_peers
 from recurra._bench.contenders import (
+    CUDA,
     ONNX_RUNTIME,
     RECURRA,
     TORCH,
@@ -25,6 +26,7 @@ from recurra._bench.contenders import (
 )
 from recurra._check.results import leaves
 from recurra._spec.recurrence import KINDS, Spec
+from recurra.native import cuda
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,8 +127,9 @@ class RecurrentWorkload(Workload):
     def strategies(self) -> list[str]:
         from recurra.kernels.recurrence import legal_strategies  # imports Triton
 
-        legal = legal_strategies(self.row.spec(), self.row.batch, self.dtype, self.device)
-        return [f"{TRITON}:{name}" for name in legal]
+        shape = (self.row.spec(), self.row.batch, self.dtype, self.device)
+        names = [f"{TRITON}:{name}" for name in legal_strategies(*shape)]
+        return names + [f"{CUDA}:{cuda.strategy_of(shape[0])}"] * (not cuda.why_not(*shape, False))
 
     def more_names(self) -> list[str]:
         return [*self.strategies(), *gpu_peers.names(self.row, self.device)]

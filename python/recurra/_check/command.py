@@ -12,7 +12,14 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from recurra._check import attention_cases, cases, decoder_cases, mix_cases, option_cases
+from recurra._check import (
+    attention_cases,
+    cases,
+    cuda_cases,
+    decoder_cases,
+    mix_cases,
+    option_cases,
+)
 from recurra._check.compare import Oracle, Verdict
 from recurra._check.problem import Problem
 from recurra._machine import describe_machine
@@ -68,6 +75,8 @@ def _targets() -> Iterator[_Target]:
     for index in range(torch.cuda.device_count()):
         if not why_unavailable("triton", torch.device("cuda", index)):
             yield _Target(f"triton (cuda:{index})", "triton", f"cuda:{index}", CASES)
+        if own := cuda_cases.cases_for(torch.device("cuda", index)):
+            yield _Target(f"cuda (cuda:{index})", "cuda", f"cuda:{index}", own, cuda_cases.DTYPES)
 
 
 def _compare() -> bool:

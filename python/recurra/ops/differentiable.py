@@ -27,6 +27,7 @@ class Call:
     """Everything about a validated call but its tensors. The first tensor is never absent."""
 
     OP: str  # its name in torch.ops.recurra; that of its derivative ends in "_backward"
+    HAS_CUDA = False  # whether it has kernels in CUDA C++
     FAMILY: str  # the name of its launchers' module in each backend
 
     def names(self) -> Sequence[str]:
@@ -56,7 +57,7 @@ class Call:
     # The rest is for the registered ops.
 
     def refine(self, route: Route, tensors: Tensors, train: bool) -> Route:
-        """From Triton as a whole to the fastest kernel that is right on this card."""
+        """From a GPU backend as a whole to the fastest kernel that is right on this card."""
         raise NotImplementedError
 
     def arguments(self, tensors: Tensors) -> Sequence[Any]:
@@ -88,6 +89,8 @@ class Call:
 @cache
 def launchers(backend: str, family: str) -> Any:
     """Loaded on first use, because importing Triton takes a while."""
+    if backend == "cuda":
+        return importlib.import_module("recurra.native.cuda")
     package = "native" if backend == "cpu" else "kernels"
     return importlib.import_module(f"recurra.{package}.{family}")
 

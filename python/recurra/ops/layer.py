@@ -55,7 +55,7 @@ def grouped(tensors: Tensors) -> tuple[Tensor, Any, Any, list[Tensor], Extras]:
 
 
 class _Layer(Call):
-    OP, FAMILY = "recurrent_layer", "recurrence"
+    OP, FAMILY, HAS_CUDA = "recurrent_layer", "recurrence", True
 
     def __init__(self, spec: Spec, is_op: bool = False) -> None:
         self.spec, self.is_op = spec, is_op

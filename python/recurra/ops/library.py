@@ -50,8 +50,8 @@ def _validated(
     call, tensors = kind.parse(*arguments)
     call.validate(tensors)
     check_storage(call, tensors)
-    route = routing.choose((), tensors[0])
-    if route.backend == "triton" and not call.is_empty(tensors):
+    route = routing.choose((), tensors[0], call.HAS_CUDA)
+    if route.backend in routing.ON_GPU and not call.is_empty(tensors):
         route = call.refine(route, tensors, train)
     return call, tensors, route
 
@@ -163,7 +163,7 @@ class _Derivative(torch.autograd.Function):
 def _forward_with_autograd(kind: type[Call], save: bool, *arguments: Any) -> Any:
     """Written out because `register_autograd` would drop forward-mode tangents silently."""
     call, tensors = kind.parse(*arguments)
-    route = routing.choose(tensors, tensors[0])
+    route = routing.choose(tensors, tensors[0], call.HAS_CUDA)
     if route.backend == "reference" or call.is_empty(tensors):
         call.validate(tensors)
         return _on_reference(route, call, tensors, save)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import profiler
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from recurra._spec.recurrence import (
@@ -19,7 +20,7 @@ from recurra._spec.recurrence import (
     Spec,
 )
 from recurra.native.recurrence import try_forward
-from recurra.ops import choice, routing, stack, validation
+from recurra.ops import choice, routing, stack, steps, validation
 from recurra.ops.autocast import autocast_dtype, cast
 from recurra.ops.cell_options import Request, as_extras
 from recurra.ops.checks import check_tensor
@@ -56,6 +57,14 @@ def recurrent(
             result = try_forward(description, input, h0, c0, weights, extras, None)
         if result is not None:
             return result  # type: ignore[no-any-return]
+
+    if (
+        request is None
+        and not is_dynamo_compiling()
+        and steps.known
+        and (result := steps.try_again(description, input, h0, c0, weights))
+    ):
+        return result  # type: ignore[no-any-return]
 
     spec = Spec(*description)
     packed = input if isinstance(input, PackedSequence) and not spec.single_step else None
@@ -138,10 +147,13 @@ def _route(
     # A trace of the reference would be unrolled.
     if routing.is_tracing() and not (spec.single_step or routing.is_onnx_export()):
         return stack.run(routing.Route("op"), spec, x, h, c, weights, extras, dropout or None)
-    route = routing.choose((*tensors, *extras[1:]), x)
-    if route.backend == "triton" and not routing.is_captured() and x.numel() and spec.hidden_size:
+    route = routing.choose((*tensors, *extras[1:]), x, True)
+    on_gpu = route.backend in routing.ON_GPU and not routing.is_captured()
+    if on_gpu and x.numel() and spec.hidden_size:
         train, layerwise = needs_gradient(tensors), dropout > 0 and spec.layers > 1
         route = choice.trials("recurrence").choose(route, spec, x, extras, train, True, layerwise)
+        if spec.single_step and extras.reset is None and not route.forced:
+            steps.remember(route, spec, x, train)
     routing.announce(owner, route)
     return stack.run(route, spec, x, h, c, weights, extras, dropout or None)
 

@@ -27,9 +27,10 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.jit._trace import TracerWarning
 
 from recurra._spec import KERNEL_DTYPES
-from recurra.native import extension
+from recurra.native import cuda, extension
 
 BACKENDS = ("reference", "cpu", "triton", "cuda")
+ON_GPU = BACKENDS[2:]
 
 
 class Route(NamedTuple):
@@ -86,8 +87,9 @@ def backend(name: str) -> Iterator[None]:
 
 @contextmanager
 def strategy(name: str) -> Iterator[None]:
-    """Forces Triton, and one of its recurrent strategies."""
-    with _using(_settings.get()._replace(forced="triton", strategy=name)):
+    """Forces one of the recurrent strategies, and its backend; or, if empty, Triton."""
+    forced = "cuda" if name in cuda.STRATEGIES else "triton"
+    with _using(_settings.get()._replace(forced=forced, strategy=name)):
         yield
 
 
@@ -208,7 +210,7 @@ def has_values(tensor: Tensor) -> bool:
 def why_unavailable(name: str, device: torch.device) -> str:
     """Why a kernel backend cannot run on a device; empty if it can."""
     if name == "cuda":
-        return "there is no CUDA C++ kernel for this op"
+        return cuda.why_unavailable(device)
     if name == "cpu":
         if device.type != "cpu":
             return f"no kernel for tensors on {device.type}"
@@ -233,13 +235,15 @@ def usual_backend(like: Tensor) -> str:
     return "triton" if like.is_cuda else "cpu"
 
 
-def choose(tensors: Sequence[Tensor | None], like: Tensor) -> Route:
+def choose(tensors: Sequence[Tensor | None], like: Tensor, has_cuda: bool = False) -> Route:
     """The route for validated tensors, which have the dtype and device of `like`."""
     compiling = is_compiling()  # a compiled graph holds the op, which chooses again as it runs
     forced = None if compiling else _settings.get().forced
     name = forced or usual_backend(like)
     if name == "reference":
         reason = "chosen with recurra.backend"
+    elif name == "cuda" and not has_cuda:
+        reason = "there is no CUDA C++ kernel for this op"
     elif like.dtype not in KERNEL_DTYPES:
         reason = f"no kernel for {like.dtype}"
     elif reason := why_unavailable(name, like.device):

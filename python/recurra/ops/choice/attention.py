@@ -9,8 +9,8 @@ import torch
 
 from recurra._spec import compute_dtype
 from recurra._spec.attention import Inputs, Options
+from recurra._spec.precision import is_tf32
 from recurra.kernels.plans import bucket
-from recurra.kernels.tuning import is_tf32
 from recurra.ops import attention
 from recurra.ops.choice import picking
 from recurra.ops.choice.measuring import Numbers, Trial

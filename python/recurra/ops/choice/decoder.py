@@ -8,9 +8,9 @@ import torch
 
 from recurra._spec import compute_dtype
 from recurra._spec.decoder import Decoding, Inputs
+from recurra._spec.precision import uses_tf32
 from recurra._spec.recurrence import Options
 from recurra.kernels.plans import bucket
-from recurra.kernels.tuning import uses_tf32
 from recurra.ops import differentiable
 from recurra.ops.choice import picking
 from recurra.ops.choice.measuring import Numbers, Trial

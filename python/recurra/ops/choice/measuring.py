@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from recurra.native import cuda
 from recurra.ops.choice.store import Record
 from recurra.ops.differentiable import Tensors
 from recurra.ops.routing import Route
@@ -68,7 +69,8 @@ class Trial:
         raise NotImplementedError
 
     def route(self, name: str, forced: bool = False) -> Route:
-        return TORCH.get(name) or Route("triton", "", forced, name if self.has_strategies else "")
+        backend = "cuda" if name in cuda.STRATEGIES else "triton"
+        return TORCH.get(name) or Route(backend, "", forced, name if self.has_strategies else "")
 
 
 def _passes(trial: Trial, route: Route, tensors: Tensors) -> Callable[[], Tensors]:

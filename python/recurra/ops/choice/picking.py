@@ -57,7 +57,7 @@ def pick(
     `length` is that of the call's sequences, and `work` what its time grows with.
     """
     if route.forced:
-        allowed = [name for name in allowed if name not in measuring.TORCH]
+        allowed = [name for name in allowed if trial.route(name).backend == route.backend]
         if wanted := trial.has_strategies and routing.forced_strategy():
             if wanted not in allowed:
                 raise routing.refusal(route.backend, f"the {wanted} strategy does not cover it")

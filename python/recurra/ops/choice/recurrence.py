@@ -1,4 +1,4 @@
-"""The candidates for recurrent layers: each Triton strategy that fits, and stock torch."""
+"""The candidates for recurrent layers: each GPU strategy that fits, and stock torch."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from recurra._spec import compute_dtype
+from recurra._spec.precision import uses_tf32
 from recurra._spec.recurrence import PLAIN, RNN_RELU, Extras, Options, Spec
 from recurra.kernels import recurrence as kernels
 from recurra.kernels.plans import bucket
-from recurra.kernels.tuning import uses_tf32
-from recurra.ops import layer, stack
+from recurra.native import cuda
+from recurra.ops import layer, routing, stack
 from recurra.ops.choice import picking
 from recurra.ops.choice.measuring import Numbers, Trial
 from recurra.ops.differentiable import Tensors
@@ -36,6 +37,8 @@ class Stack(Trial):
 
     def candidates(self, device: torch.device) -> list[str]:
         ours: list[str] = kernels.legal_strategies(self.spec, self.batch, self.dtype, device)
+        if not cuda.why_not(self.spec, self.batch, self.dtype, device, any(self.extras[3:])):
+            ours = [cuda.strategy_of(self.spec), *ours]
         if self.spec.options != PLAIN or any(self.extras[1:]):
             return ours
         return [*ours[:-1], "stock", ours[-1]]  # a launch for each step cannot beat cuDNN
@@ -120,6 +123,13 @@ def choose(
         spec = spec._replace(options=typical(spec.options))
     batch, device = bucket(spec.batch_size(input, extras.batch_sizes)), input.device
     given = tuple([extra is not None for extra in extras])
+    if route.backend == "cuda":
+        packed = extras.batch_sizes is not None and picking.is_capturing(device)
+        reason = cuda.why_not(spec, batch, input.dtype, device, any(given[3:]))
+        if reason or packed:
+            raise routing.refusal(
+                "cuda", reason or "a graph cannot capture a packed batch's lengths"
+            )
     tf32, cudnn = uses_tf32(spec, input.dtype), torch.backends.cudnn.enabled
     trial = Stack(input.dtype, tf32, train, spec, batch, given, layerwise, cudnn)
     allowed = [name for name in trial.candidates(device) if may_hand_over or name != "stock"]

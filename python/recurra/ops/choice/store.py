@@ -18,6 +18,8 @@ from typing import Any
 
 import torch
 
+from recurra.native import cuda
+
 # For each candidate, what is wrong with it, or [seconds at no work, seconds for each unit of work].
 Record = dict[str, str | list[float]]
 
@@ -40,6 +42,8 @@ def describe(device: torch.device) -> str:
     source = hashlib.sha256()
     for path in sorted(Path(kernels.__file__).parent.glob("*.py")):
         source.update(path.read_bytes())
+    if extension := cuda.load()[0]:
+        source.update(Path(extension.__file__).read_bytes())
     card = "no card"
     if device.type == "cuda":
         own = torch.cuda.get_device_properties(device)

@@ -1,0 +1,160 @@
+"""What a recurrent layer does on a GPU outside its time loop, whichever backend has that loop.
+
+The input product and the weights' gradients are single torch products.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recurra._spec import compute_dtype, readable
+from recurra._spec.precision import allows_tf32
+from recurra._spec.recurrence import NORM_NAMES, Extras, Spec
+
+# (h, c), or their gradients; an absent one is None.
+State = tuple[Any, Any]
+
+
+class Gradients(NamedTuple):
+    """Of the tokens. The rows of padding are never written."""
+
+    output: Any  # given
+    x_gates: Any
+    h_gates: Any  # the same tensor as x_gates if SUMS_GATES
+    entered: Any  # (D, N, P): what W_hh multiplied, if the reserve does not have that
+
+
+class Others(NamedTuple):
+    """What only a projection or a norm leaves for the weights' gradients."""
+
+    d_projected: Any = None
+    unprojected: Any = None
+    d_norms: Any = None
+
+
+def dense(tensor: Tensor | None) -> Any:
+    return None if tensor is None else readable(tensor).contiguous()
+
+
+class Hoisted:
+    """What the two passes of a call have in common."""
+
+    def __init__(
+        self, spec: Spec, input: Tensor, weights: Sequence[Tensor], extras: Extras
+    ) -> None:
+        self.extras, self.shape = extras, input.shape
+        self.spec, self.dtype, self.wide = spec, input.dtype, compute_dtype(input.dtype)
+        self.x = input.resolve_neg().reshape(-1, spec.input_size)
+        self.weights, self.batch_sizes = spec.by_direction(weights), extras.batch_sizes
+        self.tokens, self.batch = self.x.shape[0], spec.batch_size(input, self.batch_sizes)
+        self.steps = (
+            self.tokens // self.batch if self.batch_sizes is None else len(self.batch_sizes)
+        )
+        self.sizes = (self.steps, self.batch, self.tokens)
+        self.lengths = dense(extras.lengths)
+
+    def real_tokens(self, lengths: Tensor) -> Tensor:
+        """(T, B)"""
+        return torch.arange(self.steps, device=self.x.device)[:, None] < lengths
+
+    def packed_timeline(self) -> tuple[Tensor, Tensor]:
+        """The lengths, and each step's first token, on the device. A graph cannot capture this."""
+        sizes: Any = self.batch_sizes
+        lengths = torch.searchsorted(-sizes, -torch.arange(self.batch, device="cpu"))
+        # Each begins at an even place, because Triton compiles again for another alignment.
+        both = torch.cat([lengths, lengths[: self.batch % 2], sizes.cumsum(0) - sizes])
+        both = both.to(self.x.device, non_blocking=True)
+        return both[: self.batch], both[-self.steps :]
+
+    def new(self, *shape: int) -> Tensor:
+        """For a kernel to write each real token's part of."""
+        return self.x.new_empty(shape) if self.lengths is None else self.x.new_zeros(shape)
+
+    def per_token(self, width: int) -> Tensor:
+        return self.new(self.spec.directions, self.tokens, width)
+
+    def new_state(self, width: int) -> Tensor:
+        return self.x.new_empty(self.spec.state_shape(self.batch, width))
+
+    def wide_state(self, given: Tensor | None, width: int, *copies: int) -> Tensor:
+        """A buffer that a kernel may overwrite."""
+        shape = (*copies, *self.spec.state_shape(self.batch, width))
+        state = self.x.new_empty(shape, dtype=self.wide)
+        return state.zero_() if given is None else state.copy_(given)
+
+    def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+        """a @ b, never in TF32 where the module that is replaced would not use it."""
+        out = a.new_empty(a.shape[0], b.shape[1]) if out is None else out
+        matmul: Any = torch.backends.cuda.matmul
+        loose = a.dtype == torch.float32 and matmul.fp32_precision == "tf32"
+        if loose and not allows_tf32(self.spec):
+            return out.copy_(torch.mm(a.double(), b.double()))
+        # With `out`, autocast stays away: it may be on around a float32 layer's backward pass.
+        return torch.mm(a, b, out=out)
+
+    def input_gates(self) -> Tensor:
+        spec = self.spec
+        x_gates = self.x.new_empty(spec.directions, self.tokens, spec.cell.gates * spec.hidden_size)
+        for direction, own in enumerate(self.weights):
+            self.product(self.x, own.ih.t(), x_gates[direction])
+        return x_gates
+
+    def new_output(self) -> Tensor | None:
+        width = self.spec.directions * self.spec.state_size
+        return None if self.spec.single_step else self.new(*self.shape[:-1], width)
+
+    def backward(
+        self,
+        loop: Callable[[Gradients, State, State], tuple[State, Others]],
+        reserve: Tensor,
+        incoming: Sequence[Tensor | None],
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """From the gradients of (output, h_n, c_n), the needed ones of (input, h0, c0, *weights).
+
+        `loop` takes the tokens' gradients to fill, the last state's, and which of the first are needed.
+        """
+        spec, extras = self.spec, self.extras
+        hidden, state, dtype = spec.hidden_size, spec.state_size, self.dtype
+        d_x_gates = self.per_token(spec.cell.gates * hidden)
+        d_h_gates = d_x_gates if spec.cell.sums_gates else self.per_token(spec.cell.gates * hidden)
+        as_saved = dtype == self.wide and extras.lengths is None and extras.dropout_mask is None
+        entered = None if as_saved else self.per_token(state)
+        grads = Gradients(dense(incoming[0]), d_x_gates, d_h_gates, entered)
+        d_state, others = loop(grads, (incoming[1], incoming[2]), (needs[1], needs[2]))
+
+        x = self.x
+        if extras.lengths is not None and any(needs[3:]):  # zero times NaN is NaN
+            x = x.where(self.real_tokens(extras.lengths).view(-1, 1), 0)
+        if entered is None:
+            entered = reserve.narrow(2, spec.cell.saved * hidden, state)
+
+        def weight_gradient(name: str, d: int) -> Tensor:
+            if name.startswith("weight_ih"):
+                return self.product(d_x_gates[d].t(), x)
+            if name.startswith("weight_hh"):
+                return self.product(d_h_gates[d].t(), entered[d])
+            if name.startswith("weight_hr"):
+                return self.product(others.d_projected[d].t(), others.unprojected[d])
+            if name.startswith("bias"):
+                return (d_x_gates if name.startswith("bias_ih") else d_h_gates)[d].sum(
+                    0, dtype=dtype
+                )
+            place = next(i for i, own in enumerate(NORM_NAMES) if name.startswith(own))
+            start, size = ((0, 4), (4, 4), (8, 1), (9, 1))[place]
+            sums: Tensor = others.d_norms[d].narrow(1, start * hidden, size * hidden)
+            return sums.sum(0, dtype=self.wide).to(dtype)
+
+        d_input = None
+        if needs[0]:
+            d_input, *rest = (self.product(d_x_gates[d], w.ih) for d, w in enumerate(self.weights))
+            d_input = (d_input.add_(*rest) if rest else d_input).view(self.shape)
+        d_weights = (
+            weight_gradient(name, int(name.endswith("reverse"))) if needed else None
+            for (name, _), needed in zip(spec.weight_shapes(), needs[3:], strict=True)
+        )
+        return [d_input, *d_state, *d_weights]
