@@ -17,7 +17,7 @@ check: build
 test: build
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-# Every GPU benchmark row's kernels, compiled for three architectures.
+# Every GPU benchmark row's kernels, compiled for three architectures; and a whole cluster.
 test-slow: build
 	$(BIN)/pytest -q -m slow -n auto --maxprocesses 4 $(ARGS)
 
@@ -54,6 +54,8 @@ example: build
 	$(BIN)/python examples/speaker_encoder.py
 	$(BIN)/pip install --quiet transformers
 	$(BIN)/python examples/layer_probe.py --plot build/layer-weights.png
+	$(BIN)/python examples/translate.py
+	$(BIN)/python examples/elmo.py
 
 # Measures again what docs/benchmarks.md and the README show.
 figures: build

@@ -1,6 +1,7 @@
 """Builds csrc with ninja and without torch.
 
-setup.py calls `build_extension` and `build_cuda_extension`. Run as a script, this builds and runs the C++ tests.
+setup.py calls `build_extension` and `build_cuda_extension`. Run as a script, this builds and runs
+the C++ tests.
 """
 
 from __future__ import annotations

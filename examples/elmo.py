@@ -92,8 +92,8 @@ class Elmo(nn.Module):
         features = torch.cat([own(letters).amax(-1).relu() for own in self.filters], -1)
         tokens = self.projection(features)[words.clamp(min=0)]
         directions = []
-        lower: Any
-        for turn, lower, upper in ((lambda x, _: x, *self.lstms[:2]), (backwards, *self.lstms[2:])):
+        for index, turn in enumerate((lambda x, _: x, backwards)):
+            lower, upper = self.lstms[2 * index], self.lstms[2 * index + 1]
             first = lower(turn(tokens, lengths), lengths=lengths)[0]
             second = first + upper(first, lengths=lengths)[0]
             directions.append([tokens, turn(first, lengths), turn(second, lengths)])

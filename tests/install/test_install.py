@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -69,9 +70,19 @@ def checkout(tmp_path):
     return copy
 
 
-def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
-    shutil.rmtree(ROOT / "dist", ignore_errors=True)
-    run(sys.executable, "-m", "build", "--outdir", ROOT / "dist", cwd=checkout)
+@pytest.fixture
+def quickly(tmp_path):
+    (compiler := tmp_path / "quick-c++").write_text(QUICK_COMPILER)
+    compiler.chmod(0o755)
+    return {"CXX": str(compiler), "NVCC": ""}
+
+
+def test_a_wheel_built_offline_without_isolation(tmp_path):
+    """In place, where most of it has been compiled."""
+    for stale in (ROOT / "dist", *ROOT.glob("build/lib.*")):
+        shutil.rmtree(stale, ignore_errors=True)
+    flags = ["--no-build-isolation", "--no-index", "--no-deps", "--wheel-dir", "dist"]
+    run(sys.executable, "-m", "pip", "wheel", *flags, ".", cwd=ROOT)
     (wheel,) = ROOT.glob("dist/*.whl")
     assert "cpu kernel" in install_and_use(tmp_path, wheel).stdout
     assert list(tmp_path.glob("site/recurra/native/_cuda*")) or not shutil.which("nvcc")
@@ -81,14 +92,13 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
     run(*mypy, "user.py", cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
 
 
-def test_offline_without_build_isolation(checkout, tmp_path):
-    flags = ["--no-build-isolation", "--no-index"]
-    (compiler := tmp_path / "quick-c++").write_text(QUICK_COMPILER)
-    compiler.chmod(0o755)
-    assert (
-        "cpu kernel"
-        in install_and_use(tmp_path, *flags, checkout, CXX=str(compiler), NVCC="").stdout
-    )
+def test_an_sdist_without_nvcc(checkout, tmp_path, quickly):
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, cwd=checkout)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        assert any(name.endswith("csrc/cuda/launch.cu") for name in archive.getnames())
+    done = install_and_use(tmp_path, sdist, **quickly)
+    assert "cpu kernel" in done.stdout and not done.stderr
     assert not list(tmp_path.glob("site/recurra/native/_cuda*"))
 
 

@@ -116,7 +116,8 @@ class Hoisted:
     ) -> list[Tensor | None]:
         """From the gradients of (output, h_n, c_n), the needed ones of (input, h0, c0, *weights).
 
-        `loop` takes the tokens' gradients to fill, the last state's, and which of the first are needed.
+        `loop` takes the tokens' gradients to fill, the last state's, and which of h0's and c0's
+        are needed.
         """
         spec, extras = self.spec, self.extras
         hidden, state, dtype = spec.hidden_size, spec.state_size, self.dtype

@@ -26,7 +26,7 @@ _DECLINED = "recurra's CUDA kernel cannot read the memory of an argument"
 class _Buffers(NamedTuple):
     """csrc/cuda/job.h describes them."""
 
-    x_gates: Tensor
+    x_gates: Any
     h_gates: Any
     output: Any
     entered: Any
@@ -84,8 +84,8 @@ def why_not(spec: Spec, batch: int, dtype: torch.dtype, device: torch.device, ma
         return str(error)
     if masked or not covered:
         return (
-            "its kernels take an LSTM or GRU in 16 or 32 bits, without a projection, norm, zoneout or "
-            "recurrent dropout; a sequence needs sm_90 or later, and a width that fits a cluster"
+            "its kernels take an LSTM or GRU in 16 or 32 bits, without a projection, norm, "
+            "zoneout or recurrent dropout; a sequence needs sm_90 or later, and a width that fits"
         )
     return ""
 

@@ -64,7 +64,7 @@ def recurrent(
         and steps.known
         and (result := steps.try_again(description, input, h0, c0, weights))
     ):
-        return result  # type: ignore[no-any-return]
+        return result
 
     spec = Spec(*description)
     packed = input if isinstance(input, PackedSequence) and not spec.single_step else None

@@ -1,0 +1,62 @@
+"""What users saved with a release opens in every later one.
+
+Each folder in tests/saved was written once, by `write`, and never changes.
+"""
+
+import pytest
+import torch
+from support import TESTS, assert_same
+from zoo import MODELS, Model, inputs
+
+OPS = ["recurrent_layer", "packed_layer", "attention", "layer_mix", "attention_decoder"]
+EXPORTED = ("options", "LSTMCell", "luong", "scalar-mix", "decoder")
+each_release = pytest.mark.parametrize(
+    "folder", sorted(TESTS.glob("saved/*")), ids=lambda p: p.name
+)
+
+
+def schema(name):
+    return str(getattr(torch.ops.recurra, name).default._schema)
+
+
+def write(folder):
+    """Run it with the oldest torch, which cannot read what later ones export."""
+    folder.mkdir(parents=True)
+    models, arguments = {name: Model(name) for name in MODELS}, inputs()
+    with torch.no_grad():
+        saved = {name: (m.parts, m.state_dict(), m(*arguments)) for name, m in models.items()}
+    torch.save([arguments, saved], folder / "modules.pt")
+    model = Model(*EXPORTED)
+    model.parts = torch.nn.ModuleList(models[name].parts[0] for name in EXPORTED)
+    program = torch.export.export(model, arguments)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds the writer's paths
+    torch.export.save(program, folder / "program.pt2")
+    (folder / "ops.txt").write_text("".join(schema(name) + "\n" for name in OPS))
+
+
+@each_release
+def test_pickled_modules_and_state_dicts(folder):
+    arguments, saved = torch.load(folder / "modules.pt", weights_only=False)
+    for name, (parts, state, expected) in saved.items():
+        unpickled, loaded = Model(name), Model(name)
+        unpickled.parts = parts
+        loaded.load_state_dict(state)
+        assert_same(unpickled(*arguments), expected)
+        assert_same(loaded(*arguments), expected)
+
+
+@each_release
+@pytest.mark.filterwarnings("ignore")
+def test_an_exported_program(folder):
+    arguments, saved = torch.load(folder / "modules.pt", weights_only=False)
+    found = torch.export.load(folder / "program.pt2").module()(*arguments)
+    assert_same(found, [saved[name][2] for name in EXPORTED])
+
+
+@each_release
+def test_the_ops_still_take_their_old_arguments(folder):
+    for old in map(torch._C.parse_schema, (folder / "ops.txt").read_text().splitlines()):
+        assert torch._C.parse_schema(schema(old.name.split("::")[1])).is_backward_compatible_with(
+            old
+        )
