@@ -25,7 +25,7 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parent.parent
 WORKER = [sys.executable, str(ROOT / "benchmarks" / "gpu_worker.py")]
 # Each part's largest share of the whole time. What one leaves goes to the timing, which is last.
-SHARES = {"build": 0.25, "tests": 0.3, "sanitizer": 0.1, "compile": 0.22, "time": 1.0}
+SHARES = {"tests": 0.3, "sanitizer": 0.1, "compile": 0.22, "time": 1.0}
 # On request only: the rest of the suite compiles a kernel for each of hundreds of shapes.
 ALL_TESTS = "all-tests"
 TESTS = (
@@ -158,7 +158,9 @@ class Run:
         def check(name: str) -> dict[str, Any]:
             command = [tool, "--tool", name, "--error-exitcode", "1", *self.worker, "exercise"]
             # Without torch's allocator, each tensor is an allocation whose bounds the tool knows.
-            outcome = self.call(command, name, end, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+            outcome = self.call(
+                command, name, end, PYTORCH_NO_CUDA_MEMORY_CACHING="1", RECURRA_TUNE="0"
+            )
             return (
                 outcome | {"status": "skipped"}
                 if "not supported" in outcome.get("output", "")
@@ -249,7 +251,7 @@ def stop(process: subprocess.Popen[bytes]) -> None:
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    add, usual = parser.add_argument, list(SHARES)[1:]
+    add, usual = parser.add_argument, list(SHARES)
     add("--parts", nargs="+", choices=[*usual, ALL_TESTS], default=usual, help="after the build")
     add("--rows", default="", metavar="REGEX", help="time only these, such as 'denoise.*bfloat16'")
     add("--resume", action="store_true", help="keep what has passed in the report, and do the rest")
@@ -281,7 +283,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
     run = Run(options)
     # Until there is a card to report on, an earlier report stays as it is.
-    outcome = run.build(time.monotonic() + 60 * options.minutes * SHARES["build"])
+    outcome = run.build(run.end)
     if outcome["status"] != "passed":
         print(f"build: {outcome['status']}\n{outcome['output']}", file=sys.stderr)
         return 1

@@ -44,11 +44,19 @@ class Layer(Hoisted):
         # Triton 3.6 cannot compile a float64 product that depends on bytes.
         return dense(flags.int() if flags is not None and self.dtype == torch.float64 else flags)
 
+    def _real_packed_tokens(self, sizes: list[int]) -> Tensor:
+        """(T, B). A graph can capture these fills, but not a copy from the host."""
+        real = self.x.new_ones(self.steps, self.batch, dtype=torch.bool)
+        for t in range(1, self.steps):
+            if sizes[t] < sizes[t - 1]:
+                real[t:, sizes[t] : sizes[t - 1]].zero_()
+        return real
+
     def _resets(self, reset: Tensor | None) -> Any:
         """The reverse direction reads one step beyond a sequence's last."""
         if reset is not None and self.spec.bidirectional:
             if self.batch_sizes is not None:
-                reset = reset & self.real_tokens(self.packed_timeline()[0])
+                reset = reset & self._real_packed_tokens(self.batch_sizes.tolist())
             elif self.lengths is not None:
                 reset = reset & self.real_tokens(self.lengths)
         return self._flags(reset)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import assert_identical, assert_same
 from torch.export import Dim
-from zoo import DROP_INS, OTHERS, Model, each_model, inputs, trained
+from zoo import DROP_INS, MODELS, OTHERS, Model, each_model, inputs, trained
 
 import recurra
 
@@ -58,6 +58,16 @@ def test_compiled_masks_are_those_of_eager_mode(dynamo):
         torch.manual_seed(1)
         found.append(trained(version, *arguments))
     assert_same(*found)
+
+
+def test_autocast_inside_a_compiled_graph(dynamo):
+    model = Model(*MODELS, dtype=torch.float32)
+    compiled, arguments = (
+        torch.compile(model, fullgraph=True, backend="eager"),
+        inputs(dtype=torch.float32),
+    )
+    with torch.autocast("cpu"):
+        assert_identical(compiled(*arguments), model(*arguments))
 
 
 def test_a_packed_batch_breaks_the_graph_and_stays_right(dynamo):

@@ -7,21 +7,23 @@ import warnings
 import pytest
 import torch
 from support import SMALL, assert_same, each_case, loss, outcome, pair
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import recurra
 from recurra._check.attention_cases import AttentionCase
 from recurra._check.cases import Case
+from recurra._check.decoder_cases import DecoderCase
 from recurra._check.mix_cases import MixCase
 from recurra._check.option_cases import CASES as OPTIONS
 from recurra._check.results import leaves
-from recurra.ops import routing
+from recurra.ops import routing, steps
 
 pytest.importorskip("triton")
 
 from recurra.kernels import recurrence as kernels
 
-from recurra.ops.choice import attention, measuring, mix, picking, recurrence, store
+from recurra.ops.choice import attention, decoder, measuring, mix, picking, recurrence, store
 
 GRU = Case("GRU", 2, 9, steps=2, batch=1)
 
@@ -45,6 +47,7 @@ class Card:
     def forget(self):
         """As a new process would."""
         store._known.clear()
+        steps.known.clear()
         picking._warned.clear()
         self.timed.clear()
 
@@ -59,7 +62,8 @@ def card(triton_kernel, monkeypatch, tmp_path):
     monkeypatch.setattr(measuring, "seconds", card.seconds)
     monkeypatch.setattr("recurra.ops.recurrence.try_forward", None)
     monkeypatch.setattr("recurra.ops.attention.try_forward", None)
-    for trial in (recurrence.Stack, attention.Heads, mix.Layers):
+    monkeypatch.setattr(decoder, "_KEYS", 4)
+    for trial in (recurrence.Stack, attention.Heads, mix.Layers, decoder.Steps):
         monkeypatch.setattr(trial, "SHORT", 2)
         monkeypatch.setattr(trial, "LONG", (4, 4))
     torch.use_deterministic_algorithms(False)
@@ -276,3 +280,14 @@ def test_on_a_real_clock_no_kernel_is_dropped(case, dtype):
     outcome(ours, arguments)
     (record,) = store._known.values()
     assert record and all(0 < sum(entry) < 1 for entry in record.values()), record
+
+
+def test_an_op_that_trains_keeps_a_kernel_whose_reserve_its_backward_pass_can_read(card):
+    card.costs = {"reference": (0.0, 0.0)}
+    stock, ours, arguments = pair(DecoderCase("luong", steps=2), card.device)
+    assert card.ran(ours, *arguments) == "reference" and "triton" in card.timed
+    with BaseTorchDispatchMode():
+        total = loss(ours(*arguments))
+        torch.use_deterministic_algorithms(True, warn_only=True)  # which has a rule of its own
+        found = torch.autograd.grad(total, arguments)
+    assert_same(found, torch.autograd.grad(loss(stock(*arguments)), arguments))

@@ -116,7 +116,8 @@ def test_cpu_tensors_are_refused():
 @built
 @pytest.mark.parametrize("dtype", cuda_cases.DTYPES, ids=str)
 @each_case(cuda_cases.CELLS + cuda_cases.LAYERS + cuda_cases.LARGE_CELLS + cuda_cases.LARGE_LAYERS)
-def test_on_a_card(case, dtype):
+def test_on_a_card(case, dtype, monkeypatch):
+    monkeypatch.setenv("RECURRA_TUNE", "0")
     if not case.is_cell and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs sm_90")
     verdict = oracle(case, dtype).judge("cuda", "cuda")

@@ -105,7 +105,7 @@ class Decoding:
         steps, batch, hidden = self.steps, self.batch, self.hidden
         return [
             (self.layers, steps + 1, batch, hidden),
-            (steps + self.feeds, batch, self.spec(0).input_size),
+            (steps + int(self.feeds), batch, self.spec(0).input_size),
             self.inputs.query_weight is not None and (steps, batch, self.query_size),
             self.feeds and (steps, batch, self.context_size + hidden),
             save and (steps, batch, self.heads, attention.STATISTICS + self.keys),

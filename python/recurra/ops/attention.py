@@ -13,7 +13,7 @@ from recurra.native.attention import try_forward
 from recurra.ops import attention_validation as validation
 from recurra.ops import choice, differentiable, routing, sdpa
 from recurra.ops.attention_call import Attention
-from recurra.ops.autocast import autocast_dtype, cast
+from recurra.ops.autocast import autocast_dtype, cast, without_autocast
 from recurra.ops.profiling import named
 from recurra.ops.routing import may_go_direct, needs_gradient
 
@@ -71,7 +71,7 @@ def attend(
     main = [cast(tensor, dtype) for tensor in tensors[:4]]
     if getattr(bias, "dtype", None) != torch.float32:
         bias = cast(bias, dtype)
-    with torch._C._DisableAutocast():
+    with without_autocast(query):
         return _run(options, Inputs(*main, bias, *tensors[5:]), owner)  # type: ignore[call-arg]
 
 

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 
 def autocast_dtype(like: object) -> torch.dtype | None:
     """None if autocast is off on the tensor's device."""
     device = like.device.type if isinstance(like, Tensor) else "meta"
-    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # torch 2.11's Dynamo cannot trace the last question.
+    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    enabled = available and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled else None
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    """Dynamo can trace only the slower of the two."""
+    if is_dynamo_compiling():
+        return torch.autocast(like.device.type, enabled=False)
+    return torch._C._DisableAutocast()  # type: ignore[no-any-return]
 
 
 def cast(tensor: Any, dtype: torch.dtype | None) -> Any:

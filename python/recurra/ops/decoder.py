@@ -13,7 +13,7 @@ from recurra._spec.decoder import ATTENTION, Decoding, Inputs, Slopes, Tape
 from recurra._spec.recurrence import CELLS, KINDS, NORM_NAMES, Options
 from recurra.ops import choice, decoder_validation, differentiable, library, routing
 from recurra.ops.attention_call import Attention
-from recurra.ops.autocast import autocast_dtype, cast
+from recurra.ops.autocast import autocast_dtype, cast, without_autocast
 from recurra.ops.differentiable import Call, Tensors
 from recurra.ops.routing import Route
 from recurra.reference import decoder as reference
@@ -31,7 +31,7 @@ def decode(
         return _run(call, tensors, owner)
     dtype = autocast_dtype(inputs.gates)
     tensors = [t if i == _MASK else cast(t, dtype) for i, t in enumerate(tensors)]
-    with torch._C._DisableAutocast():
+    with without_autocast(inputs.gates):
         return _run(call, tensors, owner)
 
 

@@ -52,7 +52,7 @@ def _validated(
     check_storage(call, tensors)
     route = routing.choose((), tensors[0], call.HAS_CUDA)
     if route.backend in routing.ON_GPU and not call.is_empty(tensors):
-        route = call.refine(route, tensors, train)
+        route = call.refine(route._replace(keeps_reserve=train), tensors, train)
     return call, tensors, route
 
 

@@ -21,7 +21,7 @@ from recurra._spec.recurrence import (
 )
 from recurra.native.recurrence import try_forward
 from recurra.ops import choice, routing, stack, steps, validation
-from recurra.ops.autocast import autocast_dtype, cast
+from recurra.ops.autocast import autocast_dtype, cast, without_autocast
 from recurra.ops.cell_options import Request, as_extras
 from recurra.ops.checks import check_tensor
 from recurra.ops.layer import try_training
@@ -69,13 +69,18 @@ def recurrent(
     spec = Spec(*description)
     packed = input if isinstance(input, PackedSequence) and not spec.single_step else None
     if packed is not None:
+        if is_dynamo_compiling():  # checking its sizes would break the graph many times
+            return _uncompiled(description, input, h0, c0, weights, dropout, owner, request)  # type: ignore[no-any-return]
         input = packed.data
     if torch._C._is_any_autocast_enabled():
         dtype = _autocast_dtype(spec, input, h0 if c0 is None else c0)
         input, h0, c0, *weights = (cast(tensor, dtype) for tensor in (input, h0, c0, *weights))
-        with torch._C._DisableAutocast():
+        with without_autocast(input):
             return _run(spec, input, h0, c0, weights, dropout, owner, packed, request)
     return _run(spec, input, h0, c0, weights, dropout, owner, packed, request)
+
+
+_uncompiled: Any = torch._disable_dynamo(recurrent)  # type: ignore[attr-defined]
 
 
 def _autocast_dtype(spec: Spec, input: Any, state: Any) -> torch.dtype | None:

@@ -39,6 +39,7 @@ class Route(NamedTuple):
     reason: str = ""  # why it is the reference or stock torch
     forced: bool = False
     strategy: str = ""  # of a backend that has several
+    keeps_reserve: bool = False  # for a backward pass that chooses apart, as an op's does
 
 
 # Is told of each call: the module that made it, if any, and the route that it takes.

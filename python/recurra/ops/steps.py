@@ -22,6 +22,10 @@ known: dict[tuple[Any, ...], Route] = {}
 
 
 def remember(route: Route, spec: Spec, input: Tensor, train: bool) -> None:
+    if torch.are_deterministic_algorithms_enabled() or (
+        input.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):
+        return  # the fixed rule chose it, and has checked nothing
     if route.backend == "stock" or (route.backend == "cuda" and not train):
         known[spec, input.shape, input.dtype, input.get_device(), train] = route
 

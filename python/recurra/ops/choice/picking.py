@@ -56,6 +56,8 @@ def pick(
 
     `length` is that of the call's sequences, and `work` what its time grows with.
     """
+    if route.keeps_reserve:
+        allowed = [name for name in allowed if name not in measuring.TORCH]
     if route.forced:
         allowed = [name for name in allowed if trial.route(name).backend == route.backend]
         if wanted := trial.has_strategies and routing.forced_strategy():
