@@ -23,7 +23,7 @@ def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
     """Dynamo can trace only the slower of the two."""
     if is_dynamo_compiling():
         return torch.autocast(like.device.type, enabled=False)
-    return torch._C._DisableAutocast()  # type: ignore[no-any-return]
+    return torch._C._DisableAutocast()
 
 
 def cast(tensor: Any, dtype: torch.dtype | None) -> Any:
