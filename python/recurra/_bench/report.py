@@ -130,7 +130,8 @@ def draw_chart(report: Report, path: Path) -> None:
     figure.suptitle(f"recurra's speed-up ({_heading(report)})", fontsize=10)
     for (other, mode), rows in panels.items():
         place = levels.index(other) * len(modes) + modes.index(mode) + 1
-        title = f"{'Options, attention, mix and decoder' if other else 'Recurrent layers'}, {_MODES[mode]}"
+        title = "Options, attention, mix and decoder" if other else "Recurrent layers"
+        title += f", {_MODES[mode]}"
         means = {} if other else report["geometric_means"][mode]
         _draw_panel(figure.add_subplot(len(levels), len(modes), place), title, rows, means)
     figure.savefig(path, dpi=110)
