@@ -85,8 +85,8 @@ def sources_in(folder: str) -> list[str]:
     return sorted(f"{folder}/{path.name}" for path in (CSRC / folder).glob("*.cpp"))
 
 
-def has_avx512() -> bool:
-    probe = "#ifndef __AVX512VL__\n#error\n#endif"
+def runs_here(macro: str) -> bool:
+    probe = f"#ifndef {macro}\n#error\n#endif"
     return compiles(probe, ["-march=native"]).returncode == 0
 
 
@@ -97,12 +97,18 @@ def compile_command(folder: Path, source: str, start: Sequence[str], name: str =
 
 
 def compile_commands(
-    folder: Path, sources: Sequence[str], flags: Sequence[str], *, wide: bool = False
+    folder: Path,
+    sources: Sequence[str],
+    flags: Sequence[str],
+    *,
+    wide: bool = False,
+    pairs: bool = True,
 ) -> list[Command]:
     """The objects of one binary, in the order in which they must be linked.
 
     A linker keeps the first copy of an inline function, so wider instruction sets come last.
-    `wide` puts AVX-512's shapes on baseline instructions in its place.
+    `wide` puts AVX-512's shapes on baseline instructions in its place. Without `pairs`, its
+    bfloat16 version is left out.
     """
     sets: dict[str, list[str]] = {"baseline": []}
     flags = [*FLAGS, *WARNINGS, *flags, *user_flags()]
@@ -115,7 +121,7 @@ def compile_commands(
     if targets_x86() and not wide:
         sets["avx512"] = AVX512
         flags.append("-DRECURRA_WITH_AVX512")
-        if compiles(BF16_PROBE, ["-mavx512bf16"]).returncode == 0:
+        if pairs and compiles(BF16_PROBE, ["-mavx512bf16"]).returncode == 0:
             sets["avx512bf16"] = [*AVX512, "-mavx512bf16", "-DRECURRA_PAIRS"]
             flags.append("-DRECURRA_WITH_BF16")
 
@@ -256,7 +262,8 @@ def main() -> int:
     sanitize = [f"-fsanitize={options.sanitize}"] if options.sanitize else []
     flags = ["-O1", "-g1", "-Werror", "-DRECURRA_CHECK_MEMORY", "-fno-sanitize-recover=all"]
     sources = sources_in("tests")
-    objects = compile_commands(folder, sources, [*flags, *sanitize], wide=not has_avx512())
+    wide, pairs = not runs_here("__AVX512VL__"), runs_here("__AVX512BF16__")
+    objects = compile_commands(folder, sources, [*flags, *sanitize], wide=wide, pairs=pairs)
     compile_and_link(folder, objects, sanitize, folder / "tests")
     return subprocess.run([*shlex.split(options.emulator), str(folder / "tests")]).returncode
 

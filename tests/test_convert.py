@@ -123,7 +123,7 @@ def test_a_forced_backend_raises_rather_than_falls_back(grad, monkeypatch):
         ("cpu", torch.complex64, "no kernel for torch.complex64"),
         ("cpu", "meta", "no kernel for tensors on meta"),
         ("triton", "cpu", "Triton"),
-        ("cuda", "cpu", "no CUDA C\\+\\+ kernel"),
+        ("cuda", "cpu", "CUDA C.. kernels"),
     ]:
         gru = recurra.nn.GRU(3, 4, **{"device" if isinstance(kind, str) else "dtype": kind})
         error = pytest.raises(RuntimeError, match=f'backend\\("{name}"\\).*{reason}')
