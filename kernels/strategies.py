@@ -144,9 +144,9 @@ class Persistent:
             count = groups * spec.directions * barrier.SPACING.value
             counters = layer.x.new_zeros(count, dtype=torch.int64)
         h, c = (layer.new_state(spec.hidden_size) if flag else None for flag in wanted)
-        full = (
-            plan.parts > 1
-            and (plan.units if kernel is persistent.forward_sequence else plan.rows) > 16
+        wide = plan.units > 16 and layer.dtype.itemsize == 2
+        full = plan.parts > 1 and (
+            wide if kernel is persistent.forward_sequence else plan.rows > 16
         )
         launch(
             kernel,
