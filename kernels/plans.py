@@ -19,6 +19,11 @@ _COOPERATIVE_TILE = 512
 _UNROLLED_WEIGHTS = 8192
 # Shared memory for what is too small to list: scalars and reductions.
 _SPARE_BYTES = 1 << 10
+# A cooperative program's sequences and units, the preferred first. There a thread has one unit of
+# one sequence: more would lengthen the step, and fewer would bring more programs to the barrier.
+_TILES = ((16, 16), (16, 8), (32, 8), (32, 16), (16, 32))
+# A second plan costs two compiles, so it must put this many more multiprocessors to work.
+_LEAST_GAIN = 24
 
 
 class Card(NamedTuple):
@@ -105,20 +110,46 @@ def _cooperative(work: Work, card: Card, rows: int, units: int) -> Plan | None:
     return Plan(rows, units, parts, chunks, gathered, joined, groups, shared)
 
 
-def cooperative(work: Work, card: Card) -> Plan | None:
-    """Each step waits for a barrier, so the plan with fewest turns through the batch is first.
+def turns(plan: Plan, batch: int) -> int:
+    """How many tiles of sequences the busiest program takes through time, one after another."""
+    return _ceil_div(batch, plan.rows * plan.groups)
 
-    Among those, a thread has one unit of one sequence if it can: more would lengthen the step, and
-    fewer would bring more programs to the barrier.
+
+def programs(plan: Plan, work: Work) -> int:
+    """How many are launched. A cooperative program has a multiprocessor to itself."""
+    return min(_ceil_div(work.batch, plan.rows), plan.groups) * plan.parts * work.directions
+
+
+def _with_fewest_turns(work: Work, card: Card) -> list[Plan]:
+    """Each step waits for a barrier, so a plan with more turns through the batch cannot win."""
+    found = list(filter(None, (_cooperative(work, card, *tile) for tile in _TILES)))
+    fewest = min((turns(plan, bucket(work.batch)) for plan in found), default=0)
+    return [plan for plan in found if turns(plan, bucket(work.batch)) == fewest]
+
+
+def cooperative(work: Work, card: Card) -> Plan | None:
+    return next(iter(_with_fewest_turns(work, card)), None)
+
+
+def cooperative_fine(work: Work, card: Card) -> Plan | None:
+    """A second plan, where the first leaves most of the card idle and this one uses clearly more.
+
+    Its programs read fewer weights in a step, but more of them meet at the barrier.
     """
-    shapes = [(1, 2), (1, 1), (2, 1), (2, 2), (1, 4)]
-    plans = [_cooperative(work, card, rows * _ROWS, units * _UNITS) for rows, units in shapes]
-    batch = bucket(work.batch)
-    return min(filter(None, plans), key=lambda p: _ceil_div(batch, p.rows * p.groups), default=None)
+    found = _with_fewest_turns(work, card)
+    if not found:
+        return None
+    finest = max(found, key=lambda plan: programs(plan, work))
+    used, most = programs(found[0], work), programs(finest, work)
+    return finest if 2 * used < card.processors and most - used >= _LEAST_GAIN else None
 
 
 @lru_cache(maxsize=1024)
 def plans(work: Work, card: Card) -> dict[str, Plan]:
     """Those that fit, the likelier to be fastest first."""
-    found = {"resident": resident(work, card), "cooperative": cooperative(work, card)}
+    found = {
+        "resident": resident(work, card),
+        "cooperative": cooperative(work, card),
+        "cooperative-fine": cooperative_fine(work, card),
+    }
     return {name: plan for name, plan in found.items() if plan}

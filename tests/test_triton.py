@@ -43,7 +43,7 @@ def test_the_kernels_compile_and_fit(architecture):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_kernels_of_every_benchmark_row_compile_and_fit(architecture):
     spills = compiled_rows(architecture, "--rows")
-    assert sum("flashrnn" in row and "_sequence" in row for row in spills) == 4
+    assert sum("flashrnn" in row and "_sequence" in row for row in spills) == 8
     assert architecture != "sm_90" or not {row for row in spills if spills[row]}
 
 
