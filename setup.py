@@ -11,7 +11,11 @@ BUILD = runpy.run_path(str(Path(__file__).parent / "csrc" / "build.py"))
 
 
 # For each extension: its builder, and what it is called in a message.
-KINDS = {"_cpu": ("build_extension", "CPU"), "_cuda": ("build_cuda_extension", "CUDA C++")}
+KINDS = {
+    "recurra.native._cpu": ("build_extension", "CPU kernels"),
+    "recurra.kernels._driver": ("build_launcher", "C++ launcher of Triton kernels"),
+    "recurra.native._cuda": ("build_cuda_extension", "CUDA C++ kernels"),
+}
 
 
 class BuildWithNinja(build_ext):
@@ -19,20 +23,23 @@ class BuildWithNinja(build_ext):
 
     def build_extensions(self) -> None:
         built = []
-        for extension, (name, (builder, title)) in zip(self.extensions, KINDS.items(), strict=True):
-            folder = Path("build") / f"{name[1:]}-{sys.implementation.cache_tag}"
+        for extension in self.extensions:
+            builder, title = KINDS[extension.name]
+            folder = (
+                Path("build") / f"{extension.name.split('._')[1]}-{sys.implementation.cache_tag}"
+            )
             output = Path(self.get_ext_fullpath(extension.name))
             try:
                 BUILD[builder](folder, output)
             except BUILD["ToolchainError"] as error:
-                self.warn(f"recurra's {title} kernels are not built: {error}")
+                self.warn(f"recurra's {title} could not be built: {error}")
                 output.unlink(missing_ok=True)
-                break  # the second needs all that the first does
+                break  # each needs all that the one before it does
             built.append(extension)
         self.extensions = built
 
 
 setup(
-    ext_modules=[Extension(f"recurra.native.{name}", sources=[]) for name in KINDS],
+    ext_modules=[Extension(name, sources=[]) for name in KINDS],
     cmdclass={"build_ext": BuildWithNinja},
 )

@@ -1,7 +1,7 @@
 """Builds csrc with ninja and without torch.
 
-setup.py calls `build_extension` and `build_cuda_extension`. Run as a script, this builds and runs
-the C++ tests.
+setup.py calls `build_extension`, `build_launcher` and `build_cuda_extension`. Run as a script, this
+builds and runs the C++ tests.
 """
 
 from __future__ import annotations
@@ -185,7 +185,7 @@ def python_includes() -> list[str]:
     return ["-isystem", sysconfig.get_path("include"), "-isystem", str(pybind11_headers())]
 
 
-def build_extension(folder: Path, output: Path) -> None:
+def checked_includes() -> list[str]:
     """Raises ToolchainError if the tools are missing. An error in our own source is fatal."""
     includes = python_includes()
     try:
@@ -194,11 +194,24 @@ def build_extension(folder: Path, output: Path) -> None:
         raise ToolchainError(f"no C++ compiler: {error}") from error
     except subprocess.CalledProcessError as error:
         raise ToolchainError(f"GCC or Clang and Python.h are needed: {error.stderr}") from error
-    folder = folder.resolve()
+    return includes
+
+
+def build_extension(folder: Path, output: Path) -> None:
+    includes, folder = checked_includes(), folder.resolve()
     sources = sources_in("python")
     objects = compile_commands(folder, sources, ["-O2", "-DNDEBUG", *includes])
     darwin = ["-undefined", "dynamic_lookup"] if platform.system() == "Darwin" else []
     compile_and_link(folder, objects, ["-shared", *darwin], output.resolve())
+
+
+def build_launcher(folder: Path, output: Path) -> None:
+    """It finds the CUDA driver when it first launches, so building it needs no toolkit."""
+    if platform.system() != "Linux":
+        raise ToolchainError("Triton runs on Linux only")
+    cxx = [*compiler(), *FLAGS, *WARNINGS, "-O2", "-DNDEBUG", *checked_includes(), *user_flags()]
+    objects = [compile_command(folder.resolve(), name, cxx) for name in sources_in("launch")]
+    compile_and_link(folder.resolve(), objects, ["-shared", "-ldl"], output.resolve())
 
 
 def find_nvcc() -> list[str]:

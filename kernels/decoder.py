@@ -1,7 +1,8 @@
 """The decoder's loops on a GPU, for arguments that have been validated.
 
-Each layer is a stepwise pass, whose state stays in the compute dtype. Attention and torch's
-products run between its steps. Nothing waits for the device, so a CUDA graph can capture it all.
+A step is a list of launches: each layer's stepwise step, attention, and the products between them.
+The launcher repeats that list, so no Python runs for a step. Nothing waits for the device, and a
+CUDA graph can capture it all.
 """
 
 from __future__ import annotations
@@ -12,16 +13,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._spec.decoder import ATTENTION, Decoding, Slopes, Tape
+from recurra._spec import compute_dtype
+from recurra._spec.decoder import ATTENTION, Decoding, Inputs, Slopes, Tape
 from recurra._spec.hoisting import Gradients
+from recurra._spec.precision import uses_tf32
 from recurra._spec.recurrence import Extras
 
-from . import attention
-from .launch import on_device
+from . import attention, decoder_kernels, tuning
+from .arguments import aligned, each_step, filled, like_new, rows_of
+from .attention_plans import Backward, Forward
+from .decoder_kernels import Operands, Product
+from .launch import Launch, bind, run
 from .layer import Layer
+from .operands import strided
 from .strategies import Stepwise
 
-_QUERY_ALONE = (True, False, False, False, False, False)
+_THREADS = 128
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -30,120 +37,189 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def _passes(call: Decoding, tape: Tape) -> list[Stepwise]:
     """A layer is shown its input only for its sizes."""
-    inputs = [tape.fed[: call.steps], *tape.h[:-1, 1:]]
-    reserves = [None] * call.layers if tape.saved is None else tape.saved
-    parts = zip(inputs, call.weights, reserves, strict=True)
-    return [
-        Stepwise(Layer(call.spec(i), x, weights, Extras(), reserve))
-        for i, (x, weights, reserve) in enumerate(parts)
-    ]
+    found = []
+    for i, x in enumerate([tape.fed[: call.steps], *tape.h[:-1, 1:]]):
+        layer = Layer(call.spec(i), x, call.weights[i], Extras(), None)
+        if tape.saved is not None:
+            layer.given = layer.given._replace(reserve=rows_of(tape.saved[i]))
+        found.append(Stepwise(layer))
+    return found
 
 
-def _own(state: Tensor | None, layer: int) -> Tensor | None:
-    return None if state is None else state[layer]
+def _own(tensors: Tensor | None, layer: int) -> Tensor | None:
+    return None if tensors is None else tensors[layer]
+
+
+def _product(
+    call: Decoding,
+    operands: Operands,
+    matrix: Tensor,
+    *,
+    transposed: bool = False,
+    start: int = 0,
+    adds: bool = False,
+    tanh: bool = False,
+) -> Launch:
+    """With a contiguous matrix, from its column `start` on; or with its transpose."""
+    spec, dtype, width = call.spec(0), matrix.dtype, operands.out.shape[-1]
+    stage, settings = tuning.stage(spec, call.batch, dtype, True, False, False)
+    depths = (operands.x.shape[-1], 0 if operands.y is None else operands.y.shape[-1])
+    strides = (1, matrix.shape[1]) if transposed else (matrix.shape[1], 1)
+    tile = (stage.ROWS, stage.UNITS, stage.BLOCK, "tf32" if uses_tf32(spec, dtype) else "ieee")
+    constants = tuning.wrapped(Product._make((width, *depths, start, *strides, adds, tanh, *tile)))
+    kernel = bind(decoder_kernels.product, matrix.device, P=constants, **settings)
+    programs = -(-call.batch // stage.ROWS) * -(-width // stage.UNITS)
+    given = Operands._make(map(strided, operands))
+    return kernel, (programs,), (given, aligned(matrix), range(call.steps), call.batch)
+
+
+def _add_up(parts: Tensor, out: Any, also: Any = None) -> Launch:
+    """`parts` is (..., splits, width)."""
+    splits, width = parts.shape[-2:]
+    settings = {"WIDTH": width, "BLOCK": _THREADS, "num_warps": _THREADS // 32}
+    kernel = bind(decoder_kernels.add_up, parts.device, **settings, **tuning.ASSEMBLY)
+    count = parts.numel() // splits
+    return kernel, (-(-count // _THREADS),), (parts, out, also, count, splits)
+
+
+def _on(launch: Launch, *tensors: Any) -> Launch:
+    kernel, grid, arguments = launch
+    return kernel, grid, filled(arguments, tensors)
+
+
+def _by_step(call: Decoding, rows: Tensor) -> Tensor:
+    """(T, B, width) to (T, B, heads, 1, width / heads)"""
+    return torch.unflatten(rows, -1, (call.heads, 1, -1))
+
+
+def _attention_inputs(call: Decoding, tape: Tape) -> tuple[Tensor, tuple[Any, ...]]:
+    """Each step's query, and the inputs that follow it."""
+    queries = call.queries(tape)
+    return _by_step(call, queries), attention.usable(call.attention(queries[:1]))[1:]
+
+
+def prepared(inputs: Inputs) -> Inputs:
+    """With the memory and the masks laid out as in the call that was checked."""
+    return inputs._replace(
+        keys=like_new(inputs.keys),
+        values=like_new(inputs.values),
+        score_weight=aligned(inputs.score_weight),
+        mask=aligned(inputs.mask),
+        dropout_mask=aligned(inputs.dropout_mask),
+    )
+
+
+def _attend(call: Decoding, tape: Tape, contexts: Tensor, alignments: Tensor) -> list[Launch]:
+    queries, others = _attention_inputs(call, tape)
+    contexts, saves = _by_step(call, contexts), tape.scores is not None
+    plan = Forward(ATTENTION, (queries[0], *others), saves, True, contexts[0])
+    scratch = alignments.new_empty(plan.reserve, dtype=plan.wide)
+    if saves:
+        tape.scores.fill_(-torch.inf)  # a score that is out of reach is never written
+    reserve = each_step(tape.scores) if saves else scratch
+    results = (each_step(contexts), each_step(alignments), reserve, plan.new_workspace(scratch))
+    found = [_on(launch, each_step(queries), *others, *results) for launch in plan.launches]
+    if call.inputs.query_weight is not None:
+        operands = Operands(call.attending(tape.h[-1]), tape.queries)
+        found.insert(0, _product(call, operands, call.inputs.query_weight, transposed=True))
+    return found
 
 
 def forward(call: Decoding, tape: Tape, alignments: Tensor, c: Tensor | None) -> None:
     """Turns `c` from the first state into the last."""
-    inputs, save = call.inputs, tape.saved is not None
+    inputs = call.inputs
     x_gates = inputs.gates.new_empty(call.layers, *inputs.gates.shape)
     x_gates[0] = inputs.gates
-    walks = [
-        own.start_forward(x_gates[i], (inputs.h0[i], _own(c, i)), tape.h[i, 1:])
-        for i, own in enumerate(_passes(call, tape))
-    ]
-    attending, queries = call.attending(tape.h[-1]), call.queries(tape)
-    contexts, weights, reserves = [], [], []
+    contexts = tape.joined[..., : call.context_size] if call.feeds else tape.fed
+    attending, attend = call.attending(tape.h[-1]), _attend(call, tape, contexts, alignments)
 
-    def attend(t: int) -> Tensor:
-        if inputs.query_weight is not None:
-            torch.mm(attending[t], inputs.query_weight.t(), out=queries[t])
-        found: Any = attention.forward(ATTENTION, call.attention(queries[t : t + 1]), save, True)
-        (context, own), reserve = found
-        contexts.append(context.flatten(1))
-        weights.append(own[:, :, 0])
-        reserves.append(reserve)
-        return contexts[-1]  # type: ignore[no-any-return]
+    step, walks = [] if call.feeds else attend, []
+    for i, own in enumerate(_passes(call, tape)):
+        state = (inputs.h0[i], _own(c, i))
+        walks.append(own.start_forward(rows_of(x_gates[i]), state, rows_of(tape.h[i, 1:])))
+        x, mask = (tape.h[i - 1, 1:], _own(inputs.dropout_mask, i - 1)) if i else (tape.fed, None)
+        operands = Operands(x, x_gates[i], x_factor=mask)
+        step += [_product(call, operands, call.weights[i][0], transposed=True, adds=i == 0)]
+        step += walks[i].step
+    if call.feeds:
+        operands = Operands(contexts, tape.fed[1:], y=attending)
+        step += [
+            *attend,
+            _product(call, operands, inputs.output_weight, transposed=True, tanh=True),
+        ]
+    run(step, range(call.steps))
 
-    with on_device(alignments):
-        for t in range(call.steps):
-            x_gates[0, t].addmm_(tape.fed[t] if call.feeds else attend(t), call.weights[0][0].t())
-            walks[0].take(t)
-            for i in range(1, call.layers):
-                x = tape.h[i - 1, t + 1]
-                if inputs.dropout_mask is not None:
-                    x = torch.mul(x, inputs.dropout_mask[i - 1, t], out=torch.empty_like(x))
-                torch.mm(x, call.weights[i][0].t(), out=x_gates[i, t])
-                walks[i].take(t)
-            if call.feeds:
-                torch.cat([attend(t), attending[t]], 1, out=tape.joined[t])
-                torch.mm(tape.joined[t], inputs.output_weight.t(), out=tape.fed[t + 1]).tanh_()
-
-    torch.stack(weights, out=alignments)
+    if call.feeds:
+        tape.joined[..., call.context_size :] = attending
     if c is not None:
-        c.copy_(torch.stack([walk.state[1] for walk in walks]))
-    if save:
-        torch.stack([reserve[:, :, 0] for reserve in reserves], out=tape.scores)
-    if save and not call.feeds:
-        torch.stack(contexts, out=tape.fed)
+        torch.stack([walk.state[1] for walk in walks], out=c)
+
+
+def _through_attention(
+    call: Decoding, tape: Tape, slopes: Slopes, grad_weights: Any, d_attending: Tensor
+) -> list[Launch]:
+    """From a step's gradient of the context, to that of the h which attended."""
+    queries, others = _attention_inputs(call, tape)
+    d_contexts, weight = _by_step(call, slopes.contexts), call.inputs.query_weight
+    if grad_weights is None:
+        grad_weights = queries.new_zeros(call.keys).expand(*tape.scores.shape[:-1], call.keys)
+    grad_weights = like_new(grad_weights, False).unsqueeze(-2)
+    shown = (queries[0], *others, d_contexts[0], grad_weights[0])
+    plan = Backward(ATTENTION, shown, call.keys, True)
+    given = (each_step(queries), *others, *map(each_step, (d_contexts, grad_weights, tape.scores)))
+
+    means = parts = tape.scores.new_empty(*plan.means_shape, 1)
+    found = [_on(plan.row_sums, *given, parts, None)]
+    if plan.row_splits > 1:
+        means = parts.new_empty(plan.heads)
+        found.append(_add_up(parts, means))
+    d_query = tape.scores.new_zeros(plan.heads, plan.key_splits, queries.shape[-1])
+    found.append(_on(plan.gradients, *given, means, d_query, None, None, None, None))
+    if weight is None:
+        return [*found, _add_up(d_query, each_step(slopes.queries), each_step(d_attending))]
+    through = _product(call, Operands(slopes.queries, d_attending), weight, adds=True)
+    return [*found, _add_up(d_query, each_step(slopes.queries)), through]
 
 
 def backward(call: Decoding, tape: Tape, incoming: Sequence[Any], slopes: Slopes) -> None:
     """`incoming` has the gradients of the outputs and the alignments."""
-    inputs, size = call.inputs, call.context_size
+    inputs = call.inputs
     # What reaches each h from outside its layer, and what reaches each output that is fed.
     d_h = torch.zeros_like(tape.h)
     d_fed = torch.zeros_like(tape.fed) if call.feeds else d_h[-1]
     if incoming[0] is not None:
         d_fed[1:] = incoming[0]
-    walks = [
-        own.start_backward(
-            Gradients(d_h[i, 1:], slopes.x_gates[i], slopes.h_gates[i], None),
-            (slopes.h0[i], _own(slopes.c0, i)),
-        )
-        for i, own in enumerate(_passes(call, tape))
-    ]
-    d_attending, queries, d_queries = call.attending(d_h[-1]), call.queries(tape), []
+    d_attending = call.attending(d_h[-1])
+    attend = _through_attention(call, tape, slopes, incoming[1], d_attending)
 
-    def through_attention(t: int) -> None:
-        grads = (
-            call.by_head(slopes.contexts[t : t + 1]),
-            None if incoming[1] is None else incoming[1][t, :, :, None],
-        )
-        given, reserve = call.attention(queries[t : t + 1]), tape.scores[t, :, :, None]
-        found: Any = attention.backward(ATTENTION, given, reserve, grads, _QUERY_ALONE)[0]
-        d_queries.append(found.flatten(1))
-        if inputs.query_weight is None:
-            d_attending[t].add_(d_queries[-1])
+    step, walks = [], []
+    if call.feeds:
+        # Once a row of d_fed is complete, it is taken through the tanh. feed0 came through none.
+        tanh_slope = 1 - tape.fed.to(compute_dtype(d_fed.dtype)).square()
+        tanh_slope[0] = 1
+        d_fed[-1] *= tanh_slope[-1]
+        for out, start in ((slopes.contexts, 0), (d_attending, call.context_size)):
+            step.append(_product(call, Operands(d_fed[1:], out), inputs.output_weight, start=start))
+        step += attend
+    for i, own in reversed(list(enumerate(_passes(call, tape)))):
+        tokens = map(rows_of, (d_h[i, 1:], slopes.x_gates[i], slopes.h_gates[i]))
+        state = (slopes.h0[i], _own(slopes.c0, i))
+        walks.append(own.start_backward(Gradients(*tokens, None), state))  # type: ignore[call-arg]
+        if i:
+            out, factor = d_h[i - 1, 1:], _own(inputs.dropout_mask, i - 1)
         else:
-            d_attending[t].addmm_(d_queries[-1], inputs.query_weight)
+            out, factor = (d_fed, tanh_slope) if call.feeds else (slopes.contexts, None)
+        operands, adds = Operands(slopes.x_gates[i], out, factor=factor), out is d_fed
+        step += [*walks[-1].step, _product(call, operands, call.weights[i][0], adds=adds)]
+    run(step if call.feeds else step + attend, range(call.steps)[::-1])
+    run([walk.finish for walk in walks])
 
-    with on_device(d_h):
-        for t in reversed(range(call.steps)):
-            if call.feeds:
-                grad = slopes.outputs[t]
-                torch.ops.aten.tanh_backward(d_fed[t + 1], tape.fed[t + 1], grad_input=grad)
-                torch.mm(grad, inputs.output_weight[:, :size], out=slopes.contexts[t])
-                torch.mm(grad, inputs.output_weight[:, size:], out=d_attending[t])
-                through_attention(t)
-            for i in range(call.layers - 1, 0, -1):
-                walks[i].take(t)
-                torch.mm(slopes.x_gates[i, t], call.weights[i][0], out=d_h[i - 1, t + 1])
-                if inputs.dropout_mask is not None:
-                    d_h[i - 1, t + 1].mul_(inputs.dropout_mask[i - 1, t])
-            walks[0].take(t)
-            if call.feeds:
-                d_fed[t].addmm_(slopes.x_gates[0, t], call.weights[0][0])
-            else:
-                torch.mm(slopes.x_gates[0, t], call.weights[0][0], out=slopes.contexts[t])
-                through_attention(t)
-        for i, (take, (dh, dc), others) in enumerate(walks):
-            take(-1)
-            torch.add(dh, d_h[i, 0], out=slopes.h0[i])
-            if dc is not None:
-                slopes.c0[i] = dc
-            if slopes.norms is not None:
-                torch.sum(others.d_norms[0], 0, out=slopes.norms[i])
-    torch.stack(d_queries[::-1], out=slopes.queries)
+    for i, (_, (dh, dc), others, _) in enumerate(walks[::-1]):
+        torch.add(dh, d_h[i, 0], out=slopes.h0[i])
+        if dc is not None:
+            slopes.c0[i] = dc
+        if slopes.norms is not None:
+            torch.sum(others.d_norms[0], 0, out=slopes.norms[i])
     if call.feeds:
         slopes.feed0.copy_(d_fed[0])
+        slopes.outputs.copy_(d_fed[1:])

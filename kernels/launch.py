@@ -1,11 +1,13 @@
-"""Launching a kernel, or only compiling it for a card that need not be present."""
+"""Launching kernels, once or for each step of a loop; or only compiling them."""
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
@@ -17,16 +19,18 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+from recurra._spec.caches import planned
+
+from . import binaries, launcher
+from .arguments import at_step, filled, for_all_steps
 from .plans import Card, typical_card
 
 _collected: ContextVar[list[Any] | None] = ContextVar("compiled kernels", default=None)
 # It has few multiprocessors, to keep tests small. A program that waited for another would hang it.
 INTERPRETER = Card(8, 227 << 10, concurrent=False)
-
-
-def on_device(tensor: torch.Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, and on that device's current stream."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+# Each takes a few hundred megabytes, and every process of a distributed job has its own.
+_MOST_COMPILERS = 8
+_RUNTIME = triton.knobs.runtime
 
 
 def card_of(device: torch.device) -> Card:
@@ -45,12 +49,123 @@ def processors(tensor: torch.Tensor) -> int:
     return card_of(tensor.device).processors
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    collected = _collected.get()
-    if collected is None:
-        kernel[grid](*arguments, **constants)
-    elif (compiled := kernel.warmup(*arguments, grid=grid, **constants)) not in collected:
-        collected.append(compiled)
+class Kernel:
+    """A Triton function with its constants and settings, on one device. Make it with `bind`.
+
+    It launches on that device's current stream, whichever device is current.
+    """
+
+    def __init__(self, function: Any, device: torch.device, keywords: dict[str, Any]) -> None:
+        self.function, self.device, self.keywords = function, device, keywords
+        self.index = device.index or 0
+        self.interpreted = not isinstance(function, triton.JITFunction)
+        self.binaries: dict[bytes, binaries.Binary | None] = {}  # the C++ launcher fills it
+
+    def __call__(self, grid: tuple[int, ...], *arguments: Any) -> None:
+        """arguments.py says what they may be."""
+        run(((self, grid, arguments),))
+
+    def _current(self) -> AbstractContextManager[Any]:
+        """Triton compiles for the current device, and loads and launches on it."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    def compile(self, arguments: tuple[Any, ...]) -> Any:
+        with self._current():
+            return self.function.warmup(*for_all_steps(arguments), grid=(1,), **self.keywords)
+
+    def _compiled(self, arguments: tuple[Any, ...]) -> Any:
+        compiled = self.compile(arguments)
+        return compiled.result() if hasattr(compiled, "result") else compiled
+
+    def load(self, arguments: tuple[Any, ...], tensors: tuple[Any, ...]) -> binaries.Binary | None:
+        arguments = filled(arguments, tensors)
+        with self._current():
+            return binaries.describe(self._compiled(arguments), arguments, self.index)
+
+    def through_triton(self, grid: tuple[Any, ...], arguments: tuple[Any, ...]) -> Take:
+        """The same launch without the C++ launcher."""
+        compiled = None if self.interpreted else self._compiled(arguments)
+        constants = [self.keywords[name] for name in self.function.arg_names[len(arguments) :]]
+
+        def take(step: int) -> None:
+            sizes, given = at_step(grid, step), at_step(arguments, step)
+            with self._current():
+                if compiled is None:
+                    self.function[sizes](*given, **self.keywords)
+                else:
+                    compiled[(*sizes, 1, 1)[:3]](*given, *constants)
+
+        return take
+
+
+Take = Callable[[int], None]
+# A kernel, its grid and its arguments.
+Launch = tuple[Kernel, tuple[Any, ...], tuple[Any, ...]]
+
+
+@planned
+def bind(function: Any, device: torch.device, **keywords: Any) -> Kernel:
+    return Kernel(function, device, keywords)
+
+
+def run(
+    launches: Sequence[Launch], steps: range | None = None, tensors: tuple[Any, ...] = ()
+) -> None:
+    """Takes the launches in turn: once, or for each step. They are all on one device.
+
+    `tensors` fill the slots among their arguments.
+    """
+    first, collected = launches[0][0], _collected.get()
+    hook = _RUNTIME.launch_enter_hook  # a profiler of Triton's must see each launch
+    by_triton = first.interpreted or collected is not None or getattr(hook, "calls", hook)
+    if launcher.native and not by_triton:
+        stream = torch._C._cuda_getCurrentRawStream(first.index)
+        if launcher.native.run(launches, steps, tensors, stream):
+            return
+    launches = [(kernel, grid, filled(arguments, tensors)) for kernel, grid, arguments in launches]
+    if collected is not None:
+        for kernel, _, arguments in launches:
+            if not kernel.interpreted and (compiled := kernel.compile(arguments)) not in collected:
+                collected.append(compiled)
+        return
+    takes = [kernel.through_triton(grid, arguments) for kernel, grid, arguments in launches]
+    for step in range(1) if steps is None else steps:
+        for take in takes:
+            take(step)
+
+
+def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **keywords: Any) -> None:
+    from .arguments import leaves
+
+    device = next(leaf.device for leaf in leaves(arguments) if isinstance(leaf, torch.Tensor))
+    bind(function, device, **keywords)(grid, *arguments)
+
+
+def on_device(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    return nullcontext()
+
+
+@contextmanager
+def _collecting() -> Iterator[list[Any]]:
+    collected: list[Any] = []
+    token = _collected.set(collected)
+    try:
+        yield collected
+    finally:
+        _collected.reset(token)
+
+
+@contextmanager
+def compile_side_by_side() -> Iterator[None]:
+    """Meanwhile this thread's launches compute nothing. Their binaries compile on other threads,
+    and are ready when the block ends. One that fails to compile raises when it is launched."""
+    cores = len(os.sched_getaffinity(0))
+    with (
+        ThreadPoolExecutor(min(cores, _MOST_COMPILERS), "recurra-compile") as pool,
+        triton.AsyncCompileMode(pool, ignore_errors=True),
+        _collecting(),
+    ):
+        yield
 
 
 class _AbsentCard:
@@ -74,14 +189,13 @@ def compile_only(capability: int) -> Iterator[list[Any]]:
     """Meanwhile, launches compile for sm_<capability> into the list, and compute nothing."""
     if triton.knobs.runtime.interpret:
         raise RuntimeError("kernels cannot be compiled while TRITON_INTERPRET is set")
-    collected: list[Any] = []
-    previous, token = driver._active, _collected.set(collected)
+    previous = driver._active
     driver.set_active(_AbsentCard(capability))
     try:
-        yield collected
+        with _collecting() as collected:
+            yield collected
     finally:
         driver.set_active(previous)
-        _collected.reset(token)
 
 
 class Resources(NamedTuple):

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._spec.hoisting import Hoisted, dense
+from recurra._spec.hoisting import Hoisted
 from recurra._spec.precision import uses_tf32
 from recurra._spec.recurrence import Extras, Spec
 
-from . import step, tuning
+from . import step
+from .arguments import aligned
 
 
 class Layer(Hoisted):
@@ -25,24 +26,20 @@ class Layer(Hoisted):
         reserve: Tensor | None,
     ) -> None:
         super().__init__(spec, input, weights, extras)
-        self.constants = tuning.layer_constants(spec, self.dtype, uses_tf32(spec, self.dtype))
-        stacked = (self._stacked(each) for each in list(zip(*self.weights, strict=True))[1:])
-        masks = (
-            self._resets(extras.reset),
-            dense(extras.dropout_mask),
-            self._flags(extras.zoneout_mask),
-        )
-        self.given = step.Layer(*stacked, self.lengths, *masks, dense(reserve))  # type: ignore[call-arg]
-
-    @staticmethod
-    def _stacked(weights: tuple[Any, ...]) -> Any:
-        return (
-            dense(weights[0]) if len(weights) == 1 or weights[0] is None else torch.stack(weights)
-        )
+        self.device, self.tf32 = input.device, uses_tf32(spec, self.dtype)
+        own: Any = self.weights[0][1:]
+        if spec.bidirectional:
+            pairs: Any = zip(own, self.weights[1][1:], strict=True)
+            own = [None if pair[0] is None else torch.stack(pair) for pair in pairs]
+        _, lengths, reset, dropout_mask, zoneout_mask = extras
+        if reset is not None or zoneout_mask is not None:
+            reset, zoneout_mask = self._resets(reset), self._flags(zoneout_mask)
+        given = (*own, lengths, reset, dropout_mask, zoneout_mask, reserve)
+        self.given = step.Layer._make([t if t is None else aligned(t) for t in given])
 
     def _flags(self, flags: Tensor | None) -> Any:
         # Triton 3.6 cannot compile a float64 product that depends on bytes.
-        return dense(flags.int() if flags is not None and self.dtype == torch.float64 else flags)
+        return flags.int() if flags is not None and self.dtype == torch.float64 else flags
 
     def _real_packed_tokens(self, sizes: list[int]) -> Tensor:
         """(T, B). A graph can capture these fills, but not a copy from the host."""

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from .arguments import layout_of, unaligned
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -40,11 +42,22 @@ def strided(tensor: torch.Tensor | None, may_align: bool = True) -> Strided | No
     outer = [0 if size == 1 else step for size, step in zip(sizes[:-1], steps, strict=False)]
     if len(outer) == 2:
         outer.insert(1, 0)
-    grain = 16 if may_align and not any(step % 16 for step in (*outer, sizes[-1])) else 1
+    grain = layout_of(tensor, may_align).grain
     batch, head, row = (disguise(step // grain) for step in outer)
-    return Strided(
-        tensor, batch, head, row, min(steps[-1], 1) if sizes[-1] == 1 else steps[-1], grain
-    )
+    data = tensor if grain > 1 else unaligned(tensor)
+    return Strided(data, batch, head, row, 1 if sizes[-1] == 1 else steps[-1], grain)
+
+
+@triton.jit
+def is_given(pointer: tl.tensor) -> tl.tensor:
+    """False for the `null` of arguments.py."""
+    return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def if_given(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The mask, or none of it. The interpreter would make integers of `mask & is_given(...)`."""
+    return tl.where(is_given(pointer), mask, False)
 
 
 @triton.jit

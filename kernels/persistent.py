@@ -7,6 +7,7 @@ program waits for another. Otherwise it is cooperative: the parts meet once a st
 the forward pass, and the gradient of W_hh h in the backward pass.
 
 The grid is (groups * PARTS, D). A finished sequence keeps its state, and its program still arrives.
+Without a reserve or an output's gradient, its pointer is null: one binary serves all such calls.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import triton
 import triton.language as tl
 
 from . import barrier, held, step
-from .operands import widen
+from .operands import if_given, is_given, widen
 
 
 class Shape(NamedTuple):
@@ -30,7 +31,8 @@ class Shape(NamedTuple):
 
 
 class States(NamedTuple):
-    """In the layer's dtype; any may be absent. In the backward pass these are the gradients."""
+    """In the layer's dtype. Any may be null, and c is None for a cell without it. In the backward
+    pass these are the gradients."""
 
     h_in: Any
     c_in: Any
@@ -85,7 +87,7 @@ def _load_state(
 ) -> tl.tensor:
     tile = tl.zeros((S.ROWS, S.UNITS), C.WIDE)
     if state is not None:
-        mask = (place[1] < sizes[1]) & (place[2] < C.H)
+        mask = if_given(state, (place[1] < sizes[1]) & (place[2] < C.H))
         tile = widen(tl.load(step.state_at(state, sizes, place, C.H), mask, other=0.0))
     return tile
 
@@ -95,7 +97,7 @@ def _store_state(
     state: tl.tensor, tile: tl.tensor, sizes: tl.tuple, place: tl.tuple, C: tl.constexpr
 ) -> None:
     if state is not None:
-        mask = (place[1] < sizes[1]) & (place[2] < C.H)
+        mask = if_given(state, (place[1] < sizes[1]) & (place[2] < C.H))
         tl.store(step.state_at(state, sizes, place, C.H), tile, mask)
 
 
@@ -177,7 +179,7 @@ def forward_sequence(
             if C.HAS_C:
                 c = tl.where(mask, step.zoned(old_c, new_c, kept_c, C), c)
             tl.store(step.output_at(output, place, moment, C), h, mask)
-            if layer.reserve is not None:
+            if is_given(layer.reserve):
                 at = step.reserve_at(layer, sizes, place, moment, C)
                 step.store_blocks(at, saved, mask, C.H)
                 tl.store(at + C.SAVED * C.H, old_h, mask)
@@ -194,14 +196,13 @@ def _remains(
     moment: tl.tuple,
     C: tl.constexpr,
 ) -> tl.tuple:
-    """The cell's saved values, the old h, and the output's gradient if there is one."""
+    """The cell's saved values, the old h, and the output's gradient."""
     mask = moment[1] & (place[2] < C.H)
     tiles = step.load_blocks(
         step.reserve_at(layer, sizes, place, moment, C), mask, C.SAVED + 1, C.H
     )
-    if grads.output is not None:
-        tiles += (tl.load(step.output_at(grads.output, place, moment, C), mask, other=0.0),)
-    return tiles
+    at = step.output_at(grads.output, place, moment, C)
+    return tiles + (tl.load(at, if_given(grads.output, mask), other=0.0),)  # noqa: RUF005
 
 
 @triton.jit(do_not_specialize=["T", "B", "N"])
@@ -242,7 +243,7 @@ def backward_sequence(
             saved = ()  # type: tl.tuple
             for i in tl.static_range(C.SAVED):
                 saved += (remains[i],)
-            whole = dh if grads.output is None else dh + widen(remains[C.SAVED + 1])
+            whole = dh + widen(remains[C.SAVED + 1])
             kept_h = step.kept_share(layer, place, moment, share, False, C)
             kept_c = step.kept_share(layer, place, moment, share, True, C)
             to_old_h, to_h = step.zoned_backward(whole, kept_h, C)

@@ -10,7 +10,6 @@ from torch import Tensor
 from recurra._spec.recurrence import Extras, Result, Spec
 
 from . import strategies, tuning
-from .launch import on_device
 from .layer import Layer
 
 
@@ -32,8 +31,7 @@ def forward(
     """Fills `reserve`, if there is one."""
     layer = Layer(spec, input, weights, extras, reserve)
     x_gates, output = layer.input_gates(), layer.new_output()
-    with on_device(input):
-        return output, *strategies.named(strategy, layer).forward(x_gates, (h0, c0), output)
+    return output, *strategies.named(strategy, layer).forward(x_gates, (h0, c0), output)
 
 
 def backward(
@@ -48,5 +46,4 @@ def backward(
 ) -> list[Tensor | None]:
     """From the gradients of (output, h_n, c_n), the needed ones of (input, h0, c0, *weights)."""
     layer = Layer(spec, input, weights, extras, reserve)
-    with on_device(input):
-        return layer.backward(strategies.named(strategy, layer).backward, reserve, incoming, needs)
+    return layer.backward(strategies.named(strategy, layer).backward, reserve, incoming, needs)

@@ -19,7 +19,8 @@ import triton.language as tl
 
 from . import norms, step
 from .cells import clipped
-from .operands import rounded, widen
+from .operands import if_given, widen
+from .products import own_tile, products
 
 
 class Stage(NamedTuple):
@@ -38,60 +39,6 @@ class Buffers(NamedTuple):
     c: Any
     gates: Any  # forward, (D, B, GATES * H): the product, for a CELL that is launched apart
     unprojected: Any  # (D, B, H): the cell's own h
-
-
-@triton.jit
-def _tile(WIDTH: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr) -> tl.tuple:
-    """The direction, sequences (a column) and units (a row) of this program.
-
-    Tiles share grid axis 0, the only one that is not limited to 65,535.
-    """
-    TILES: tl.constexpr = (WIDTH + UNITS - 1) // UNITS
-    program = tl.program_id(0).to(tl.int64)
-    rows = program // TILES * ROWS + tl.arange(0, ROWS)[:, None]
-    units = program % TILES * UNITS + tl.arange(0, UNITS)[None, :]
-    return tl.program_id(1).to(tl.int64), rows, units
-
-
-@triton.jit
-def _products(
-    left: tl.tensor,
-    factors: tl.tensor,
-    live: tl.tensor,
-    right: tl.tensor,
-    inside: tl.tensor,
-    DEPTH: tl.constexpr,
-    DEPTH_STRIDE: tl.constexpr,
-    COUNT: tl.constexpr,
-    COUNT_STRIDE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tuple:
-    """COUNT tiles of sum_k left[k] * factors[k] * right[k * DEPTH_STRIDE + i * COUNT_STRIDE].
-
-    `left` and the optional `factors` are columns of pointers, and `right` is a row; `live` and
-    `inside` are their masks.
-    """
-    stored: tl.constexpr = right.dtype.element_ty
-    wide: tl.constexpr = tl.float64 if stored == tl.float64 else tl.float32
-    sums = ()  # type: tl.tuple
-    for _ in tl.static_range(COUNT):
-        sums += (tl.zeros((left.shape[0], right.shape[1]), wide),)
-    # The factor is 1. Knowing the bound, the compiler would unroll a short product until it spills.
-    for start in range(0, tl.num_programs(2) * DEPTH, BLOCK):
-        k = start + tl.arange(0, BLOCK)
-        a = tl.load(left + k[None, :], live & (k[None, :] < DEPTH), other=0.0)
-        if factors is not None:
-            a *= tl.load(factors + k[None, :], live & (k[None, :] < DEPTH), other=0.0)
-        a = rounded(a.to(stored), PRECISION)
-        weights = right + k[:, None].to(tl.int64) * DEPTH_STRIDE
-        updated = ()  # type: tl.tuple
-        for i in tl.static_range(COUNT):
-            b = tl.load(weights + i * COUNT_STRIDE, inside & (k[:, None] < DEPTH), other=0.0)
-            b = rounded(b, PRECISION)
-            updated += (tl.dot(a, b, sums[i], input_precision=PRECISION, out_dtype=wide),)
-        sums = updated
-    return sums
 
 
 @triton.jit
@@ -142,7 +89,7 @@ def forward_step(
     S: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = C.H if S.PRODUCT or S.CELL else C.P
-    sizes, place = (T, B, N), _tile(WIDTH, S.ROWS, S.UNITS)
+    sizes, place = (T, B, N), own_tile(WIDTH, S.ROWS, S.UNITS)
     direction, rows, units = place
     moment = _moment(layer, sizes, place, index, (first_0, rows_0, first_1, rows_1))
     live, inside = moment[1], units < WIDTH
@@ -155,7 +102,7 @@ def forward_step(
     if S.PRODUCT:
         weights = layer.hh + (direction * (C.GATES * C.H) + units) * C.P
         factors = None if layer.dropout_mask is None else layer.dropout_mask + sequence * C.P
-        r = _products(
+        r = products(
             old_rows, factors, live & ~moment[2], weights, inside,
             C.P, 1, C.GATES, C.H * C.P, S.BLOCK, C.PRECISION,
         )  # fmt: skip
@@ -195,7 +142,7 @@ def forward_step(
             buffers.unprojected + sequence * C.H,
             layer.hr + (direction * C.P + units) * C.H,
         )
-        new_h = _products(left, None, live, right, inside, C.H, 1, 1, 0, S.BLOCK, C.PRECISION)[0]
+        new_h = products(left, None, live, right, inside, C.H, 1, 1, 0, S.BLOCK, C.PRECISION)[0]
 
     if S.STATE:
         if layer.reserve is not None:
@@ -241,7 +188,7 @@ def backward_step(
 ) -> None:
     """A sequence that ran only in the last step is left with its whole gradient in `buffers.h`."""
     WIDTH: tl.constexpr = C.P if S.STATE else C.H
-    sizes, place = (T, B, N), _tile(WIDTH, S.ROWS, S.UNITS)
+    sizes, place = (T, B, N), own_tile(WIDTH, S.ROWS, S.UNITS)
     direction, _, units = place
     moment = _moment(layer, sizes, place, index, (first_0, rows_0, first_1, rows_1))
     live, inside = moment[1], units < WIDTH
@@ -254,7 +201,7 @@ def backward_step(
         passes, touched = last[1] & ~last[2], (live | last[1]) & inside
         left = grads.h_gates + step.slot_of(sizes, place, last) * (C.GATES * C.H)
         right = layer.hh + direction * (C.GATES * C.H * C.P) + units
-        through = _products(
+        through = products(
             left, None, passes, right, inside, C.GATES * C.H, C.P, 1, 0, S.BLOCK, C.PRECISION
         )[0]
         old_h = tl.load(saved_at + C.SAVED * C.H, mask, other=0.0)
@@ -268,8 +215,8 @@ def backward_step(
             tl.store(grads.entered + slot * C.P + units, entered, mask)
         h_at = step.state_at(buffers.h, sizes, place, C.P)
         whole = tl.load(h_at, touched, other=0.0) + tl.where(passes, through, 0)
-        if grads.output is not None:
-            whole += widen(tl.load(step.output_at(grads.output, place, moment, C), mask, other=0.0))
+        output_at = step.output_at(grads.output, place, moment, C)
+        whole += widen(tl.load(output_at, if_given(grads.output, mask), other=0.0))
         to_old_h, dh = step.zoned_backward(
             whole, step.kept_share(layer, place, moment, share, False, C), C
         )
@@ -278,7 +225,7 @@ def backward_step(
             dh = tl.where(tl.abs(unclipped) > tl.full((), proj_clip, C.WIDE), 0, dh)
     elif S.PRODUCT:
         left, right = d_projected + slot * C.P, layer.hr + direction * (C.P * C.H) + units
-        dh = _products(left, None, live, right, inside, C.P, C.H, 1, 0, S.BLOCK, C.PRECISION)[0]
+        dh = products(left, None, live, right, inside, C.P, C.H, 1, 0, S.BLOCK, C.PRECISION)[0]
     else:
         dh = tl.load(step.state_at(buffers.unprojected, sizes, place, C.H), mask, other=0.0)
 

@@ -2,30 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from recurra._spec.hoisting import Gradients, Others, State, dense
+from recurra._spec.caches import planned
+from recurra._spec.hoisting import Gradients, Others, State
+from recurra._spec.recurrence import Spec
 
 from . import barrier, cells, persistent, plans, stepwise, tuning
-from .launch import launch
+from .arguments import aligned, null
+from .launch import Kernel, Launch, bind, card_of, run
 from .layer import Layer
-
-# Each direction's first token and number of sequences, at one step.
-_Bounds = tuple[int, int, int, int]
-_NO_STEP = (0, 0, 0, 0)
 
 
 class Walk(NamedTuple):
-    """A stepwise pass whose caller takes the steps, and may launch other kernels between them."""
+    """A stepwise pass whose caller runs it, and may put other launches between its steps."""
 
-    take: Callable[[int], None]
+    step: list[Launch]
     state: State  # the buffers in which it ends
     others: Others = Others()
+    finish: Any = None  # the launch that completes the gradient of h0
+
+
+class _Stage(NamedTuple):
+    kernel: Kernel
+    rows: int  # of a tile
+    tiles: int  # in a row
+
+
+@planned
+def _stages(
+    spec: Spec, batch: int, dtype: torch.dtype, tf32: bool, device: torch.device, backward: bool
+) -> list[_Stage]:
+    """The launches of a step."""
+    normed, projected = bool(spec.options.norm), bool(spec.proj_size)
+    if not backward:
+        names = ["product", "cell"] if normed else ["product cell"]
+        names = [*names, "state"] if projected else [*names[:-1], f"{names[-1]} state"]
+    elif normed:
+        names = ["state", *["product"] * projected, "cell"]
+    else:
+        names = ["state", "product cell"] if projected else ["state cell"]
+    function = stepwise.backward_step if backward else stepwise.forward_step
+    cell, found = (cells.BACKWARD if backward else cells.FORWARD)[spec.kind], []
+    constants = tuning.layer_constants(spec, dtype, tf32)
+    for name in names:
+        flags = (part in name for part in ("product", "cell", "state"))
+        stage, settings = tuning.stage(spec, batch, dtype, *flags)
+        of_state = stage.STATE and (backward or not stage.CELL)
+        tiles = -(-(spec.state_size if of_state else spec.hidden_size) // stage.UNITS)
+        kernel = bind(function, device, CELL=cell, C=constants, S=tuning.wrapped(stage), **settings)
+        found.append(_Stage(kernel, stage.ROWS, tiles))
+    return found
+
+
+def _with_output(grads: Gradients, layer: Layer) -> Gradients:
+    given = grads.output
+    return grads._replace(
+        output=null(layer.dtype, layer.device) if given is None else aligned(given)
+    )
 
 
 class Stepwise:
@@ -34,23 +72,24 @@ class Stepwise:
         self.normed, self.projected = bool(spec.options.norm), bool(spec.proj_size)
         given = layer.batch_sizes
         sizes = [layer.batch] * layer.steps if given is None else given.tolist()
-        times = list(zip(accumulate(sizes, initial=0), sizes, strict=False))
-        reverse = times[::-1] if spec.bidirectional else [(0, 0)] * len(times)
-        self.steps: list[_Bounds] = [(*a, *b) for a, b in zip(times, reverse, strict=True)]
+        firsts, unused = list(accumulate(sizes[:-1], initial=0)), [0] * layer.steps
+        reverse = (firsts[::-1], sizes[::-1]) if spec.bidirectional else (unused, unused)
+        # Each direction's first token and number of sequences, for each step.
+        self.bounds: tuple[list[int], ...] = (firsts, sizes, *reverse)
         options = spec.options
         numbers = (options.cell_clip or 0, options.proj_clip or 0, options.eps, options.zoneout)
         self.numbers = (*map(float, numbers), *layer.sizes)
 
-    def _launches(self, cell: Any, stages: list[str], backward: bool) -> list[tuple[int, int, Any]]:
-        """For each launch of a step: the rows of a tile, the tiles in a row, and the keywords."""
-        layer, spec, found = self.layer, self.layer.spec, []
-        for names in stages:
-            flags = (name in names for name in ("product", "cell", "state"))
-            stage, settings = tuning.stage(spec, layer.batch, layer.dtype, *flags)
-            of_state = stage.STATE and (backward or not stage.CELL)
-            tiles = -(-(spec.state_size if of_state else spec.hidden_size) // stage.UNITS)
-            constants = {"CELL": cell, "C": layer.constants, "S": tuning.wrapped(stage)}
-            found.append((stage.ROWS, tiles, constants | settings))
+    def _launches(self, backward: bool, fixed: tuple[Any, ...], *bounds: list[int]) -> list[Launch]:
+        layer, found = self.layer, []
+        described = (layer.spec, plans.bucket(layer.batch), layer.dtype, layer.tf32, layer.device)
+        arguments = (*fixed, *self.numbers, range(layer.steps), *bounds)
+        busiest = None if layer.batch_sizes is None else list(map(max, *bounds[1::2]))
+        for kernel, rows, tiles in _stages(*described, backward):
+            programs: Any = -(-layer.batch // rows) * tiles
+            if busiest is not None:
+                programs = [-(-count // rows) * tiles for count in busiest]
+            found.append((kernel, (programs, layer.spec.directions), arguments))
         return found
 
     def _buffers(self, state: State, *copies: int) -> stepwise.Buffers:
@@ -66,34 +105,23 @@ class Stepwise:
             room(spec.hidden_size) if self.projected or self.normed else None,
         )
 
-    def start_forward(self, x_gates: Tensor, state: State, output: Tensor | None) -> Walk:
+    def start_forward(self, x_gates: Any, state: State, output: Any) -> Walk:
         """A step reads its part of `x_gates` only when it is taken."""
-        layer, spec = self.layer, self.layer.spec
+        layer = self.layer
         buffers = self._buffers(state, 2)  # both halves: in reverse a sequence may join late
-        h_n = layer.new_state(spec.state_size)
+        h_n = layer.new_state(layer.spec.state_size)
         if layer.lengths is not None:  # a sequence may be empty
             h_n.copy_(buffers.h[0])
-        stages = ["product", "cell"] if self.normed else ["product cell"]
-        stages = [*stages, "state"] if self.projected else [*stages[:-1], f"{stages[-1]} state"]
-        launches = self._launches(cells.FORWARD[spec.kind], stages, False)
-        fixed = (layer.given, buffers, x_gates, output, h_n, *self.numbers)
-
-        def take(index: int) -> None:
-            bounds = self.steps[index]
-            for rows, tiles, keywords in launches:
-                grid = (-(-max(bounds[1::2]) // rows) * tiles, spec.directions)
-                launch(stepwise.forward_step, grid, *fixed, index, *bounds, **keywords)
-
-        return Walk(take, (h_n, buffers.c))
+        fixed = (layer.given, buffers, x_gates, output, h_n)
+        return Walk(self._launches(False, fixed, *self.bounds), (h_n, buffers.c))
 
     def forward(self, x_gates: Tensor, state: State, output: Tensor | None) -> State:
-        take, (h, c), _ = self.start_forward(x_gates, state, output)
-        for index in range(len(self.steps)):
-            take(index)
+        walk = self.start_forward(x_gates, state, output)
+        run(walk.step, range(self.layer.steps))
+        h, c = walk.state
         return h, None if c is None else c.to(self.layer.dtype)
 
     def start_backward(self, grads: Gradients, state: State) -> Walk:
-        """Step -1, which has no sequences, completes the gradient of h0."""
         layer, spec = self.layer, self.layer.spec
         buffers, others = self._buffers(state), Others()
         if self.projected:
@@ -102,81 +130,117 @@ class Stepwise:
             width = sum(w.numel() for w in layer.weights[0][5:] if w is not None)
             sums = buffers.h.new_zeros(spec.directions, layer.batch, width)
             others = others._replace(d_norms=sums)
-            stages = ["state", *["product"] * self.projected, "cell"]
-        else:
-            stages = ["state", "product cell"] if self.projected else ["state cell"]
-        launches = self._launches(cells.BACKWARD[spec.kind], stages, True)
-        fixed, steps = (
-            (layer.given, buffers, grads, *others, *self.numbers),
-            [*self.steps, _NO_STEP],
-        )
-
-        def take(index: int) -> None:
-            bounds, last = steps[index], steps[index + 1]
-            for rows, tiles, keywords in launches if index >= 0 else launches[:1]:
-                grid = (-(-max(*bounds[1::2], *last[1::2]) // rows) * tiles, spec.directions)
-                launch(stepwise.backward_step, grid, *fixed, index, *bounds, *last, **keywords)
-
-        return Walk(take, buffers[:2], others)
+        fixed = (layer.given, buffers, grads, *others)
+        later = ([*each[1:], 0] for each in self.bounds)
+        step = self._launches(True, fixed, *self.bounds, *later)
+        # A step before the first, which has no sequences.
+        kernel, (programs, directions), _ = step[0]
+        grid = (programs if layer.batch_sizes is None else programs[0], directions)
+        before = (-1, 0, 0, 0, 0, *(each[0] for each in self.bounds))
+        return Walk(step, buffers[:2], others, (kernel, grid, (*fixed, *self.numbers, *before)))
 
     def backward(self, grads: Gradients, state: State, needs: State) -> tuple[State, Others]:
-        take, found, others = self.start_backward(grads, state)
-        for index in range(self.layer.steps - 1, -2 if needs[0] else -1, -1):
-            take(index)
-        dh, dc = (t.to(self.layer.dtype) if needs[i] else None for i, t in enumerate(found))
-        return (dh, dc), others
+        layer = self.layer
+        walk = self.start_backward(_with_output(grads, layer), state)
+        run(walk.step, range(layer.steps)[::-1])
+        if needs[0]:
+            run([walk.finish])
+        dh, dc = (t.to(layer.dtype) if needs[i] else None for i, t in enumerate(walk.state))
+        return (dh, dc), walk.others
+
+
+class _Sequences(NamedTuple):
+    """The launch plan of a persistent strategy."""
+
+    forward: Kernel
+    backward: Kernel
+    grid: tuple[int, int]
+    counters: int  # for the barriers; none if no program waits for another
+    numbers: tuple[float, float]
+
+
+@planned
+def _sequences(
+    name: str,
+    spec: Spec,
+    batch: int,
+    dtype: torch.dtype,
+    tf32: bool,
+    device: torch.device,
+    card: plans.Card,
+) -> _Sequences | None:
+    """`persistent_plans` reads the TF32 switch and the card, so they are part of the signature."""
+    plan = tuning.persistent_plans(spec, batch, dtype, device).get(name)
+    if plan is None:
+        return None
+    cooperative = plan.parts > 1
+
+    def bound(function: Any, cell: Any, full: bool) -> Kernel:
+        shape = persistent.Shape(*plan[:6], len(plan.chunks), cooperative and full)
+        return bind(
+            function,
+            device,
+            CELL=cell[spec.kind],
+            C=tuning.layer_constants(spec, dtype, tf32),
+            S=tuning.wrapped(shape),
+            num_warps=plans.WARPS,
+            num_stages=1,
+            launch_cooperative_grid=cooperative,
+            **tuning.ASSEMBLY,
+        )
+
+    groups = min(-(-batch // plan.rows), plan.groups)
+    return _Sequences(
+        bound(persistent.forward_sequence, cells.FORWARD, plan.units > 16 and dtype.itemsize == 2),
+        bound(persistent.backward_sequence, cells.BACKWARD, plan.rows > 16),
+        (groups * plan.parts, spec.directions),
+        groups * spec.directions * barrier.SPACING.value if cooperative else 0,
+        (float(spec.options.cell_clip or 0), float(spec.options.zoneout)),
+    )
 
 
 class Persistent:
-    def __init__(self, layer: Layer, plan: plans.Plan) -> None:
+    def __init__(self, layer: Layer, plan: _Sequences) -> None:
         self.layer, self.plan = layer, plan
 
-    def _launch(
-        self, kernel: Any, cell: Any, state: State, wanted: State, *arguments: Any
-    ) -> State:
+    def _launch(self, kernel: Kernel, state: State, wanted: State, *arguments: Any) -> State:
         layer, plan, spec = self.layer, self.plan, self.layer.spec
         given, offsets = layer.given, None
         if layer.batch_sizes is not None:
             lengths, offsets = layer.packed_timeline()
             given = given._replace(lengths=lengths)
-        groups, counters = min(-(-layer.batch // plan.rows), plan.groups), None
-        if plan.parts > 1:
-            count = groups * spec.directions * barrier.SPACING.value
-            counters = layer.x.new_zeros(count, dtype=torch.int64)
-        h, c = (layer.new_state(spec.hidden_size) if flag else None for flag in wanted)
-        wide = plan.units > 16 and layer.dtype.itemsize == 2
-        full = plan.parts > 1 and (
-            wide if kernel is persistent.forward_sequence else plan.rows > 16
+        if given.reserve is None:
+            given = given._replace(reserve=null(layer.wide, layer.device))
+        counters = layer.x.new_zeros(plan.counters, dtype=torch.int64) if plan.counters else None
+        no_h = null(layer.dtype, layer.device)
+        no_c = no_h if spec.cell.has_c else None
+        h = layer.new_state(spec.hidden_size) if wanted[0] else None
+        c = layer.new_state(spec.hidden_size) if wanted[1] else None
+        states = persistent.States(
+            no_h if state[0] is None else aligned(state[0]),
+            no_c if state[1] is None else aligned(state[1]),
+            no_h if h is None else h,
+            no_c if c is None else c,
         )
-        launch(
-            kernel,
-            (groups * plan.parts, spec.directions),
-            *(given, persistent.States(*map(dense, state), h, c), offsets, counters, *arguments),  # type: ignore[call-arg]
-            *(float(spec.options.cell_clip or 0), float(spec.options.zoneout), *layer.sizes),
-            CELL=cell,
-            C=layer.constants,
-            S=tuning.wrapped(persistent.Shape(*plan[:6], len(plan.chunks), full)),
-            num_warps=plans.WARPS,
-            num_stages=1,
-            launch_cooperative_grid=plan.parts > 1,
-            **tuning.ASSEMBLY,
-        )
+        arguments = (given, states, offsets, counters, *arguments, *plan.numbers, *layer.sizes)
+        run(((kernel, plan.grid, arguments),))
         return h, c
 
     def forward(self, x_gates: Tensor, state: State, output: Tensor | None) -> State:
         layer, spec, exchange = self.layer, self.layer.spec, None
-        if self.plan.parts > 1:
+        if self.plan.counters:
             exchange = layer.x.new_empty(2, spec.directions, layer.batch, spec.hidden_size)
-        kernel, cell = persistent.forward_sequence, cells.FORWARD[spec.kind]
-        return self._launch(kernel, cell, state, (True, spec.cell.has_c), exchange, x_gates, output)
+        wanted = (True, spec.cell.has_c)
+        return self._launch(self.plan.forward, state, wanted, exchange, x_gates, output)
 
     def backward(self, grads: Gradients, state: State, needs: State) -> tuple[State, Others]:
-        kernel, cell = persistent.backward_sequence, cells.BACKWARD[self.layer.spec.kind]
-        return self._launch(kernel, cell, state, needs, grads), Others()
+        given = _with_output(grads, self.layer)
+        return self._launch(self.plan.backward, state, needs, given), Others()
 
 
 def named(name: str, layer: Layer) -> Stepwise | Persistent:
     """The strategies share their reserve, so stepwise can stand in if a plan has ceased to fit, as
     it may when TF32 is switched off between the passes."""
-    plan = tuning.persistent_plans(layer.spec, layer.batch, layer.dtype, layer.x.device).get(name)
+    described = (layer.spec, layer.batch, layer.dtype, layer.tf32, layer.device)
+    plan = _sequences(name, *described, card_of(layer.device))
     return Persistent(layer, plan) if plan else Stepwise(layer)

@@ -13,6 +13,7 @@ if not HAS_GPU:
 
 import recurra  # noqa: E402
 from recurra._check.compare import without_tf32  # noqa: E402
+from recurra._spec.caches import forget_plans  # noqa: E402
 from recurra.native import extension  # noqa: E402
 
 settings.register_profile(
@@ -62,6 +63,7 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seed_and_threads():
     torch.manual_seed(0)
+    forget_plans()
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)

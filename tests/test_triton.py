@@ -77,7 +77,7 @@ def test_token_offsets_past_two_to_the_31(interpreter, strategy):
     own.sizes = (1, 1, tokens)
     own.packed_timeline = lambda: (torch.tensor([1]), torch.tensor([tokens - 1]))
     loop = strategies.named(strategy, own)
-    loop.steps = [(tokens - 1, 1, 0, 0)]
+    loop.bounds = ([tokens - 1], [1], [0], [0])
     loop.forward(x_gates, (h, None), output)
     assert torch.equal(output[-1], (x_gates[-1] + 1).relu())
 

@@ -1,45 +1,20 @@
 #include "python/tensor.h"
 
 #include <algorithm>
-#include <stdexcept>
+
+#include "python/dlpack.h"
 
 namespace py = pybind11;
 
 namespace recurra {
 namespace {
 
-// The part of DLPack's binary interface, major version 1, that is used here.
-struct DlTensor {
-  void* data;
-  std::int32_t device_type, device_id;
-  std::int32_t rank;
-  std::uint8_t type_code, bits;
-  std::uint16_t lanes;
-  std::int64_t *shape, *strides;
-  std::uint64_t byte_offset;
-};
-
-struct DlExchange {
-  std::uint32_t major, minor;
-  const DlExchange* older;
-  void* unused[3];
-  int (*describe)(void* object, DlTensor* out);
-};
-
 constexpr int kDlInt = 0, kDlFloat = 2, kDlBfloat = 4, kDlBool = 6;
-constexpr std::uint64_t kLargestOffset = std::uint64_t{1} << 40;
 
 const DlExchange* exchange = nullptr;
 int accepted_device = kDlCpu;
 PyTypeObject *tensor_type = nullptr, *parameter_type = nullptr;
-PyObject *new_empty_name = nullptr, *is_neg_name = nullptr;
-PyObject *storage_name = nullptr, *nbytes_name = nullptr;
-
-py::object call(py::handle object, PyObject* method) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method);
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
+PyObject* new_empty_name = nullptr;
 
 Tensor read(py::handle object, DlTensor& raw, bool fresh = false) {
   // A subclass may give its memory another meaning, or have none.
@@ -59,13 +34,7 @@ Tensor read(py::handle object, DlTensor& raw, bool fresh = false) {
     tensor.shape.sizes[axis] = raw.shape[axis];
     tensor.strides[axis] = raw.strides[axis];
   }
-  if (fresh) return tensor;
-  // DLPack does not show torch's lazy negation, which the imaginary part of a conjugate has.
-  require(call(object, is_neg_name).ptr() == Py_False);
-  // Nor that a storage was freed, as sharding does; a view's address is then just its offset.
-  if (reinterpret_cast<std::uintptr_t>(tensor.data) < kLargestOffset) {
-    require(call(call(object, storage_name), nbytes_name).cast<Index>() > 0);
-  }
+  require(fresh || holds_its_values(object, raw));
   return tensor;
 }
 
@@ -92,17 +61,8 @@ bool Tensor::contiguous() const {
 
 void set_tensor_types(py::handle tensor, py::handle parameter, int device_type) {
   accepted_device = device_type;
-  const py::object capsule = tensor.attr("__dlpack_c_exchange_api__");
-  auto* table =
-      static_cast<const DlExchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  if (!table) throw py::error_already_set();
-  while (table && table->major != 1) table = table->older;
-  if (!table || !table->describe) throw std::runtime_error("torch does not offer DLPack 1");
-  exchange = table;
+  exchange = exchange_of(tensor);
   new_empty_name = PyUnicode_InternFromString("new_empty");
-  is_neg_name = PyUnicode_InternFromString("is_neg");
-  storage_name = PyUnicode_InternFromString("untyped_storage");
-  nbytes_name = PyUnicode_InternFromString("nbytes");
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor.inc_ref().ptr());
   parameter_type = reinterpret_cast<PyTypeObject*>(parameter.inc_ref().ptr());
 }

@@ -32,3 +32,10 @@ def forget_plans() -> None:
     """For when something changes that no signature holds, such as a default tile."""
     for clear in _clears:
         clear()
+
+
+def remember(table: dict[Any, Any], key: Any, plan: Any) -> None:
+    """A full table starts again: a plan is cheap to make, and a lookup must stay a plain one."""
+    if len(table) >= MOST_PLANS:
+        table.clear()
+    table[key] = plan

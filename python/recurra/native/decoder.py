@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from recurra._spec import compute_dtype, readable
-from recurra._spec.decoder import Decoding, Slopes, Tape
+from recurra._spec.decoder import Decoding, Inputs, Slopes, Tape
 from recurra.native.extension import DECLINED, cpu
 
 # Widening once costs little beside a loop that reads every weight at each step.
@@ -19,11 +19,15 @@ def _dense(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
     return tuple(None if t is None else readable(t).contiguous() for t in tensors)
 
 
-def _arguments(call: Decoding) -> tuple[Any, ...]:
-    gates, keys, values, *rest = call.inputs
+def prepared(inputs: Inputs) -> Inputs:
+    """Laid out as the kernels read them."""
+    gates, keys, values, *rest = inputs
     memory = (readable(t) if t.stride(-1) == 1 else _dense([t])[0] for t in (keys, values))
-    inputs = (*_dense([gates]), *memory, *_dense(rest))
-    return call.kind, call.options, inputs, tuple(map(_dense, call.weights))
+    return Inputs(*_dense([gates]), *memory, *_dense(rest))
+
+
+def _arguments(call: Decoding) -> tuple[Any, ...]:
+    return call.kind, call.options, call.inputs, tuple(map(_dense, call.weights))
 
 
 def forward(call: Decoding, tape: Tape, alignments: Tensor, c: Tensor | None) -> None:

@@ -78,6 +78,7 @@ class Loop(Call):
     def forward(self, route: Route, tensors: Tensors, save: bool) -> Any:
         backend, dtype = self.launchers(route), tensors[0].dtype
         call = self._decoding(tensors, backend.working_dtype(dtype))
+        call.inputs = backend.prepared(call.inputs)
         inputs, reserve = call.inputs, call.new_reserve(save)
         if self.is_op and save:  # the tape leaves gaps, and all that an op returns must be defined
             reserve.zero_()
@@ -102,6 +103,7 @@ class Loop(Call):
         backend, dtype = self.launchers(route), tensors[0].dtype
         working = backend.working_dtype(dtype)
         call = self._decoding(tensors, working)
+        call.inputs = backend.prepared(call.inputs)
         incoming = [None if g is None else readable(g) for g in _as(working, incoming)]
         tape, slopes = call.tape(reserve.contiguous()), call.new_slopes(*incoming[2:])
         with torch._C._DisableAutocast():
