@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from recurra._spec import compute_dtype, readable
-from recurra._spec.precision import allows_tf32
+from recurra._spec.gemm import mm
 from recurra._spec.recurrence import NORM_NAMES, Extras, Spec
 
 # (h, c), or their gradients; an absent one is None.
@@ -87,14 +87,8 @@ class Hoisted:
         return state.zero_() if given is None else state.copy_(given)
 
     def product(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-        """a @ b, never in TF32 where the module that is replaced would not use it."""
-        out = a.new_empty(a.shape[0], b.shape[1]) if out is None else out
-        matmul: Any = torch.backends.cuda.matmul
-        loose = a.dtype == torch.float32 and matmul.fp32_precision == "tf32"
-        if loose and not allows_tf32(self.spec):
-            return out.copy_(torch.mm(a.double(), b.double()))
-        # With `out`, autocast stays away: it may be on around a float32 layer's backward pass.
-        return torch.mm(a, b, out=out)
+        """a @ b, with TF32 as in the module that is replaced."""
+        return mm(self.spec, a, b, a.new_empty(a.shape[0], b.shape[1]) if out is None else out)
 
     def input_gates(self) -> Tensor:
         spec = self.spec
