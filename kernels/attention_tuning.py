@@ -11,7 +11,9 @@ from triton import cdiv, next_power_of_2
 from recurra._spec.attention import Inputs, Options
 from recurra._spec.precision import is_tf32
 
-from .tuning import ASSEMBLY, wrapped
+from . import defaults
+from .launch import card_of
+from .tuning import assembly, wrapped
 
 # The partial gradients of the queries, one for each split of the keys, take at most this much.
 _PARTIAL_BYTES = 128 << 20
@@ -37,6 +39,8 @@ class Constants(NamedTuple):
     WINDOW: bool
     CAUSAL: bool
     SKIPS: bool  # whether a tile within reach may have no pair that attends
+    WARPS: int
+    STAGES: int
 
 
 def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Constants:
@@ -45,26 +49,22 @@ def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Co
     width, value_width, size = query.shape[-1], inputs.value.shape[-1], query.dtype.itemsize
     tf32 = query.dtype == torch.float32 and is_tf32(torch.backends.cuda.matmul)
     single = query.shape[-2] == 1
-    if single:
-        queries, keys, depth = 1, 16, 512 // max(size, 4)
-        values = depth if backward else 4 * depth
-    elif additive:
-        queries, keys = 16, 8 if backward and size == 4 else 16
-        depth, values = 8, 64 if size == 2 and not backward else 32
-    elif size == 2 or tf32:
-        keys = 32 if backward else 64
-        queries = 16 if backward and width > 256 else keys
-        depth = values = 128 // size
-    else:
-        queries, keys, depth, values = 16 if backward else 128 // size, 128 // size, 16, 128 // size
+    own = defaults.of(
+        card_of(query.device).architecture,
+        "one-query" if single else "additive" if additive else "dot",
+        "backward" if backward else "forward",
+        "wide" if width > 256 else "narrow",
+        *defaults.precision(size, tf32),
+    )
+    depth = own["depth"]
 
     def chunk(whole: int, most: int) -> int:
         return min(most, max(16, int(next_power_of_2(whole))))
 
     return Constants(
-        *(width, value_width, queries, keys, chunk(width, depth)),
+        *(width, value_width, 1 if single else own["queries"], own["keys"], chunk(width, depth)),
         GRADIENT_DEPTH=chunk(width, depth if single else 16 if additive else min(depth, 32)),
-        VALUES=chunk(value_width, values),
+        VALUES=chunk(value_width, own["values"]),
         WIDE=tl.float64 if size == 8 else tl.float32,
         PRECISION="tf32" if tf32 else "ieee",
         PRECISE=size > 2,
@@ -73,12 +73,14 @@ def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Co
         WINDOW=options.window >= 0,
         CAUSAL=options.causal,
         SKIPS=any(t is not None for t in (inputs.mask, inputs.bias, inputs.centers)),
+        WARPS=own["warps"],
+        STAGES=own["stages"],
     )
 
 
 def settings(chosen: Constants, owns_keys: bool) -> dict[str, Any]:
     """The keyword arguments of a launch."""
-    found = {"C": wrapped(chosen), **ASSEMBLY, "num_warps": 8, "num_stages": 2}
+    found = {"C": wrapped(chosen), **assembly(chosen.WARPS), "num_stages": chosen.STAGES}
     if owns_keys and chosen.FACTORS:  # with any other settings, it spills on sm_90
         found |= {"num_stages": 1} if chosen.PRECISE else {"maxnreg": None}
     return found

@@ -62,7 +62,9 @@ def _product(
 ) -> Launch:
     """With a contiguous matrix, from its column `start` on; or with its transpose."""
     spec, dtype, width = call.spec(0), matrix.dtype, operands.out.shape[-1]
-    stage, settings = tuning.stage(spec, call.batch, dtype, True, False, False)
+    stage, settings = tuning.stage(
+        spec, call.batch, dtype, True, False, False, device=matrix.device
+    )
     depths = (operands.x.shape[-1], 0 if operands.y is None else operands.y.shape[-1])
     strides = (1, matrix.shape[1]) if transposed else (matrix.shape[1], 1)
     tile = (stage.ROWS, stage.UNITS, stage.BLOCK, "tf32" if uses_tf32(spec, dtype) else "ieee")

@@ -42,7 +42,8 @@ def card_of(device: torch.device) -> Card:
 @cache
 def _real_card(index: int) -> Card:
     properties: Any = torch.cuda.get_device_properties(index)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    sizes = (properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Card(*sizes, architecture=f"sm_{properties.major}{properties.minor}")
 
 
 def processors(tensor: torch.Tensor) -> int:

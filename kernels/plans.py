@@ -1,10 +1,17 @@
-"""How a persistent launch divides a layer among a card's multiprocessors. Pure functions."""
+"""How a persistent launch divides a layer among a card's multiprocessors.
+
+Each function depends on its arguments and the defaults alone.
+"""
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import NamedTuple
 
+from recurra._spec.caches import planned
+
+from . import defaults
+
+# Of a cooperative program. They divide the depth, and their sums are added in three halvings.
 WARPS = 8
 # A tensor core's product has 16 rows and 8 columns, and a depth of 16.
 _ROWS, _UNITS, _DEPTH = 16, 8, 16
@@ -19,24 +26,22 @@ _COOPERATIVE_TILE = 512
 _UNROLLED_WEIGHTS = 8192
 # Shared memory for what is too small to list: scalars and reductions.
 _SPARE_BYTES = 1 << 10
-# A cooperative program's sequences and units, the preferred first. There a thread has one unit of
-# one sequence: more would lengthen the step, and fewer would bring more programs to the barrier.
+# A cooperative program's sequences and units, in the order in which they follow the default's.
 _TILES = ((16, 16), (16, 8), (32, 8), (32, 16), (16, 32))
-# A second plan costs two compiles, so it must put this many more multiprocessors to work.
-_LEAST_GAIN = 24
 
 
 class Card(NamedTuple):
     processors: int
     shared_bytes: int  # that one program can have
     concurrent: bool = True  # whether its programs run at the same time
+    architecture: str = defaults.ANY
 
 
 def typical_card(capability: int) -> Card:
     """An A100, an H100, a B200, an RTX 5090, or else an RTX 3090."""
     known = {80: (108, 163), 90: (132, 227), 100: (148, 227), 120: (170, 99)}
     processors, kibibytes = known.get(capability, (82, 99))
-    return Card(processors, kibibytes << 10)
+    return Card(processors, kibibytes << 10, architecture=f"sm_{capability}")
 
 
 class Work(NamedTuple):
@@ -59,6 +64,7 @@ class Plan(NamedTuple):
     joined: bool
     groups: int  # the most that may be launched
     shared_bytes: int  # an upper bound
+    warps: int = WARPS
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -70,6 +76,11 @@ def bucket(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def _defaults(kernel: str, work: Work, card: Card) -> defaults.Settings:
+    traits = (f"width-{bucket(work.width)}", *defaults.precision(work.itemsize, work.tensor_cores))
+    return defaults.of(card.architecture, kernel, *traits)
+
+
 def resident(work: Work, card: Card) -> Plan | None:
     units = max(bucket(work.width), _DEPTH)
     weights = work.gates * units * units
@@ -79,8 +90,10 @@ def resident(work: Work, card: Card) -> Plan | None:
     # The backward pass has an operand for each gate. A tile changes layout in the compute dtype.
     tiles = _ROWS * units * (work.gates * work.itemsize + max(work.itemsize, 4))
     shared = weights * work.itemsize + tiles + _SPARE_BYTES
-    fits = shared <= card.shared_bytes
-    return Plan(_ROWS, units, 1, (units,), work.gates, False, 2**31 - 1, shared) if fits else None
+    if shared > card.shared_bytes:
+        return None
+    warps = _defaults("resident", work, card)["warps"]
+    return Plan(_ROWS, units, 1, (units,), work.gates, False, 2**31 - 1, shared, warps)
 
 
 def _chunks(width: int) -> tuple[int, ...]:
@@ -121,8 +134,14 @@ def programs(plan: Plan, work: Work) -> int:
 
 
 def _with_fewest_turns(work: Work, card: Card) -> list[Plan]:
-    """Each step waits for a barrier, so a plan with more turns through the batch cannot win."""
-    found = list(filter(None, (_cooperative(work, card, *tile) for tile in _TILES)))
+    """Each step waits for a barrier, so a plan with more turns through the batch cannot win.
+
+    The default tile comes first. At 16 by 16, a thread has one unit of one sequence: more would
+    lengthen the step, and fewer would bring more programs to the barrier.
+    """
+    preferred = _defaults("cooperative", work, card)
+    tiles = sorted(_TILES, key=lambda tile: tile != (preferred["rows"], preferred["units"]))
+    found = list(filter(None, (_cooperative(work, card, *tile) for tile in tiles)))
     fewest = min((turns(plan, bucket(work.batch)) for plan in found), default=0)
     return [plan for plan in found if turns(plan, bucket(work.batch)) == fewest]
 
@@ -134,17 +153,19 @@ def cooperative(work: Work, card: Card) -> Plan | None:
 def cooperative_fine(work: Work, card: Card) -> Plan | None:
     """A second plan, where the first leaves most of the card idle and this one uses clearly more.
 
-    Its programs read fewer weights in a step, but more of them meet at the barrier.
+    Its programs read fewer weights in a step, but more of them meet at the barrier. It costs two
+    compiles, so it must put `least_gain` more multiprocessors to work.
     """
     found = _with_fewest_turns(work, card)
     if not found:
         return None
     finest = max(found, key=lambda plan: programs(plan, work))
     used, most = programs(found[0], work), programs(finest, work)
-    return finest if 2 * used < card.processors and most - used >= _LEAST_GAIN else None
+    worth_it = most - used >= _defaults("cooperative", work, card)["least_gain"]
+    return finest if 2 * used < card.processors and worth_it else None
 
 
-@lru_cache(maxsize=1024)
+@planned
 def plans(work: Work, card: Card) -> dict[str, Plan]:
     """Those that fit, the likelier to be fastest first."""
     found = {

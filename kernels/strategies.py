@@ -51,7 +51,7 @@ def _stages(
     constants = tuning.layer_constants(spec, dtype, tf32)
     for name in names:
         flags = (part in name for part in ("product", "cell", "state"))
-        stage, settings = tuning.stage(spec, batch, dtype, *flags)
+        stage, settings = tuning.stage(spec, batch, dtype, *flags, device=device)
         of_state = stage.STATE and (backward or not stage.CELL)
         tiles = -(-(spec.state_size if of_state else spec.hidden_size) // stage.UNITS)
         kernel = bind(function, device, CELL=cell, C=constants, S=tuning.wrapped(stage), **settings)
@@ -183,10 +183,9 @@ def _sequences(
             CELL=cell[spec.kind],
             C=tuning.layer_constants(spec, dtype, tf32),
             S=tuning.wrapped(shape),
-            num_warps=plans.WARPS,
             num_stages=1,
             launch_cooperative_grid=cooperative,
-            **tuning.ASSEMBLY,
+            **tuning.assembly(plan.warps),
         )
 
     groups = min(-(-batch // plan.rows), plan.groups)

@@ -11,11 +11,16 @@ import triton.language as tl
 from recurra._spec.precision import uses_tf32
 from recurra._spec.recurrence import Spec
 
-from . import plans, step, stepwise
+from . import defaults, plans, step, stepwise
 from .launch import card_of
 
 # Left to itself, the assembler may stop at 128 registers and spill.
 ASSEMBLY = {"enable_fp_fusion": True, "maxnreg": 255}
+
+
+def assembly(warps: int) -> dict[str, Any]:
+    """A program's warps share 65,536 registers."""
+    return ASSEMBLY | {"maxnreg": min(2048 // warps, 255), "num_warps": warps}
 
 
 def wrapped(constants: Any) -> Any:
@@ -54,22 +59,31 @@ def persistent_plans(
 
 
 def stage(
-    spec: Spec, batch: int, dtype: torch.dtype, product: bool, cell: bool, state: bool
+    spec: Spec,
+    batch: int,
+    dtype: torch.dtype,
+    product: bool,
+    cell: bool,
+    state: bool,
+    *,
+    device: torch.device | None = None,
 ) -> tuple[stepwise.Stage, dict[str, Any]]:
-    """A stepwise launch's tile and settings.
+    """A stepwise launch's tile and settings; without a device, those for any card.
 
-    A step is short of parallel work, so tiles are as small as a tensor-core product allows. They
-    grow only with the batch, where reading the weights again for each tile would dominate. Depth is
-    bounded by shared memory: two stages of four gates' weights and h fill 48 KiB.
+    A step is short of parallel work, so the default tiles are as small as a tensor-core product
+    allows. They grow only with the batch, where reading the weights again for each tile would
+    dominate. Depth is bounded by shared memory: two stages of four gates' weights and h, 128 bytes
+    deep, fill up to 48 KiB.
     """
-    large = batch > 64 and (dtype.itemsize == 2 or uses_tf32(spec, dtype))
-    rows = units = 32 if large else 16
-    warps = 8 if large else 4
-    if cell and spec.options.norm:  # a thread has four units, if there are threads enough
+    architecture = defaults.ANY if device is None else card_of(device).architecture
+    traits = defaults.precision(dtype.itemsize, uses_tf32(spec, dtype))
+    own = defaults.of(architecture, "stepwise", "large" if batch > 64 else "small", *traits)
+    rows, units, warps = own["rows"], own["units"], own["warps"]
+    if cell and spec.options.norm:  # a program has a whole row
         rows, units = 1, plans.bucket(spec.hidden_size)
-        warps = min(max(units // 128, 1), 16)
-    registers = min(2048 // warps, 255)
-    settings = ASSEMBLY | {"maxnreg": registers, "num_warps": warps, "num_stages": 3}
+        warp_units = defaults.of(architecture, "norm", f"width-{units}", *traits)["warp_units"]
+        warps = min(max(units // warp_units, 1), 16)
     # A product of one block has no loop, and then all its operands are in registers at once.
-    block = min(128 // dtype.itemsize, max(plans.bucket(spec.state_size) // 2, 16))
+    block = max(min(own["depth_bytes"] // dtype.itemsize, plans.bucket(spec.state_size) // 2), 16)
+    settings = assembly(warps) | {"num_stages": own["stages"]}
     return stepwise.Stage(product, cell, state, rows, units, block), settings

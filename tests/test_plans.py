@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 from recurra.kernels import launch, plans
 from recurra.kernels.plans import Card, Work, typical_card
 
-H100 = typical_card(90)
+H100 = typical_card(90)._replace(architecture="any")  # whatever a sweep has found for it
 
 
 @pytest.mark.parametrize(

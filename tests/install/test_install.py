@@ -50,6 +50,7 @@ def install_and_use(folder, *source, **variables):
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-cache-dir", "--target", site]
     run(*pip, *source, cwd=folder, **variables)
     assert (site / "bin" / "recurra").exists() and (site / "recurra" / "py.typed").exists()
+    assert (site / "recurra" / "kernels" / "defaults.json").exists()
     assert not (site / "kernels").exists()
     # Without `site`, the checkout's own editable install cannot stand in for this one.
     path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])

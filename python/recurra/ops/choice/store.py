@@ -1,6 +1,7 @@
 """What has been measured: in memory, and in a file for each card, set of versions and shape class.
 
-The files are a cache. One that is missing, damaged or cannot be written costs a measurement.
+Other defaults make other kernels, so they have measurements of their own. The files are a cache.
+One that is missing, damaged or cannot be written costs a measurement.
 """
 
 from __future__ import annotations
@@ -18,12 +19,13 @@ from typing import Any
 
 import torch
 
+from recurra.kernels import defaults, launcher
 from recurra.native import cuda
 
 # For each candidate, what is wrong with it, or [seconds at no work, seconds for each unit of work].
 Record = dict[str, str | list[float]]
 
-_known: dict[tuple[Hashable, torch.device], Record] = {}
+_known: dict[tuple[Hashable, torch.device, str], Record] = {}
 
 
 def folder() -> Path:
@@ -37,12 +39,10 @@ def describe(device: torch.device) -> str:
     """The kernels' source stands in for recurra's version."""
     import triton
 
-    from recurra import kernels
-
     source = hashlib.sha256()
-    for path in sorted(Path(kernels.__file__).parent.glob("*.py")):
+    for path in sorted(Path(defaults.__file__).parent.glob("*.py")):
         source.update(path.read_bytes())
-    if extension := cuda.load()[0]:
+    for extension in filter(None, (cuda.load()[0], launcher.native)):
         source.update(Path(extension.__file__).read_bytes())
     card = "no card"
     if device.type == "cuda":
@@ -56,7 +56,7 @@ def describe(device: torch.device) -> str:
 
 
 def _place(trial: Hashable, device: torch.device) -> tuple[Path, str]:
-    key = f"{describe(device)}: {trial!r}"
+    key = f"{describe(device)}, defaults {defaults.digest}: {trial!r}"
     return folder() / "choices" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json", key
 
 
@@ -67,7 +67,7 @@ def _is_entry(entry: Any) -> bool:
 
 
 def recall(trial: Hashable, device: torch.device) -> Record | None:
-    record = _known.get((trial, device))
+    record = _known.get((trial, device, defaults.digest))
     if record is None:
         path, key = _place(trial, device)
         with contextlib.suppress(
@@ -79,12 +79,12 @@ def recall(trial: Hashable, device: torch.device) -> Record | None:
                 and saved["record"]
                 and all(map(_is_entry, saved["record"].values()))
             ):
-                record = _known[trial, device] = saved["record"]
+                record = _known[trial, device, defaults.digest] = saved["record"]
     return record
 
 
 def keep(trial: Hashable, device: torch.device, record: Record, on_disk: bool) -> None:
-    _known[trial, device] = record
+    _known[trial, device, defaults.digest] = record
     if not on_disk:
         return
     path, key = _place(trial, device)
