@@ -2,10 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CPP := $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+CPP := $(shell find csrc tests/standin -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: bench build check example figures format gpu-report lint test test-cpp \
-	test-install test-models test-slow
+.PHONY: bench build check example figures format gpu-report host-time lint test test-cpp \
+	test-install test-models test-slow test-standin
 
 bench: build
 	$(BIN)/recurra bench $(ARGS)
@@ -30,6 +30,10 @@ test-models: build
 # With the torch that $(PYTHON) has: it sets up nothing, and needs no network.
 gpu-report:
 	$(PYTHON) benchmarks/gpu_report.py $(ARGS)
+
+# What the GPU path costs the host, against a driver that does nothing.
+host-time: build
+	$(BIN)/python benchmarks/host_time.py $(ARGS)
 
 test-cpp: $(VENV)/ready
 	$(BIN)/python csrc/build.py $(ARGS)

@@ -7,14 +7,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
-
-import recurra  # noqa: E402
-from recurra._check.compare import without_tf32  # noqa: E402
-from recurra._spec.caches import forget_plans  # noqa: E402
-from recurra.native import extension  # noqa: E402
+import recurra
+from recurra._check.compare import without_tf32
+from recurra._spec.caches import forget_plans
+from recurra.native import extension
 
 settings.register_profile(
     "seeded",
@@ -40,18 +36,46 @@ class Target(NamedTuple):
 
 
 CPU = [pytest.param(Target("cpu", "cpu", name), id=name) for name in extension.instruction_sets()]
-INTERPRETER = pytest.param(
-    Target("triton"),
-    id="interpreter",
-    marks=pytest.mark.skipif(HAS_GPU or not find_spec("triton"), reason="no Triton interpreter"),
-)
+INTERPRETER = pytest.param(Target("triton"), id="interpreter")
 GPU = pytest.param(Target("triton", "cuda"), id="gpu", marks=pytest.mark.gpu)
 REFERENCE = pytest.param(Target("reference"), id="reference")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--standin", action="store_true", help="run GPU tests on the stand-in")
+    parser.addoption("--standin-ptxas", action="store_true", help="and assemble their kernels too")
+
+
+def pytest_configure(config):
+    if config.getoption("--standin", False):
+        from standin.plugin import Plugin
+
+        config.pluginmanager.register(Plugin(config.getoption("--standin-ptxas")), "standin")
+    elif not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "card" in getattr(item, "fixturenames", ()) and "card" not in _parameters(item):
+            item.add_marker("standin")
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device, or --standin")
+
+
+@pytest.fixture
+def card(request):
+    """The stand-in's record of compilations, launches and findings."""
+    plugin = request.config.pluginmanager.get_plugin("standin")
+    return plugin.card if plugin else pytest.skip("needs --standin")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -73,6 +97,8 @@ def _forcing(*targets):
     @pytest.fixture(params=targets)
     def fixture(request):
         target = request.param
+        if target.interpreted and (torch.cuda.is_available() or not find_spec("triton")):
+            pytest.skip("no Triton interpreter")
         with ExitStack() as stack:
             stack.enter_context(recurra.backend(target.backend))
             stack.enter_context(without_tf32())
