@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import is_
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from recurra._spec import readable
 from recurra._spec.attention import STATISTICS, Inputs, Options, new_like
 from recurra._spec.caches import new_table, remember
-from recurra._spec.precision import is_tf32
+from recurra._spec.precision import matmul_allows_tf32
 
 from .arguments import aligned, like_new
 from .attention_plans import Backward, Forward
@@ -32,8 +33,7 @@ def usable(inputs: Inputs) -> Inputs:
 def _plan(kind: Any, options: Options, tensors: tuple[Any, ...], *more: Any) -> Any:
     """A launch plan of one kind, made once for each signature."""
     known = signature(tensors)
-    tf32 = is_tf32(torch.backends.cuda.matmul)
-    key = (kind, known, options, more, tf32, card_of(tensors[0].device))
+    key = (kind, known, options, more, matmul_allows_tf32(), card_of(tensors[0].device))
     plan = _plans.get(key)
     if plan is None:
         plan = kind(options, tensors, *more)
@@ -42,9 +42,11 @@ def _plan(kind: Any, options: Options, tensors: tuple[Any, ...], *more: Any) -> 
     return plan
 
 
-def plan_forward(options: Options, inputs: Inputs, save: bool, keep_scores: bool) -> Forward:
-    """For `usable` inputs."""
-    return _plan(Forward, options, inputs, save, keep_scores)  # type: ignore[no-any-return]
+def plan_inference(options: Options, inputs: Inputs) -> Forward | None:
+    """None unless the kernels can read these tensors, and so all with their signature."""
+    if not all(map(is_, usable(inputs), inputs)):
+        return None
+    return _plan(Forward, options, inputs, False, False)  # type: ignore[no-any-return]
 
 
 def forward(
@@ -52,7 +54,8 @@ def forward(
 ) -> tuple[tuple[Tensor, Tensor | None], Tensor | None]:
     """Gives (context, weights) and, if `save`, the reserve."""
     inputs = usable(inputs)
-    return plan_forward(options, inputs, save, keep_scores).run(inputs)
+    plan: Forward = _plan(Forward, options, inputs, save, save and keep_scores)
+    return plan.run(inputs)
 
 
 def _laid_out(sums: Tensor | None, like: Tensor) -> Tensor | None:

@@ -6,14 +6,16 @@ The input product and the weights' gradients are single torch products.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from recurra._spec import compute_dtype, readable
+from recurra._spec.caches import planned
 from recurra._spec.gemm import mm
-from recurra._spec.recurrence import NORM_NAMES, Extras, Spec
+from recurra._spec.recurrence import NORM_NAMES, Extras, Spec, Weights
 
 # (h, c), or their gradients; an absent one is None.
 State = tuple[Any, Any]
@@ -40,16 +42,25 @@ def dense(tensor: Tensor | None) -> Any:
     return None if tensor is None else readable(tensor).contiguous()
 
 
+@planned
+def _directions(spec: Spec) -> list[Callable[[Sequence[Any]], Any]]:
+    """`Spec.by_direction`, worked out once. Each takes the flat weights with a None at the end."""
+    positions: Any = range(len(spec.weight_shapes()))
+    found = spec.by_direction(positions)
+    return [itemgetter(*(-1 if i is None else i for i in own)) for own in found]
+
+
 class Hoisted:
     """What the two passes of a call have in common."""
 
     def __init__(
         self, spec: Spec, input: Tensor, weights: Sequence[Tensor], extras: Extras
     ) -> None:
-        self.extras, self.shape = extras, input.shape
-        self.spec, self.dtype, self.wide = spec, input.dtype, compute_dtype(input.dtype)
+        self.spec, self.extras, self.shape, self.dtype = spec, extras, input.shape, input.dtype
+        self.wide, self.batch_sizes = compute_dtype(self.dtype), extras.batch_sizes
         self.x = input.resolve_neg().reshape(-1, spec.input_size)
-        self.weights, self.batch_sizes = spec.by_direction(weights), extras.batch_sizes
+        flat = (*weights, None)
+        self.weights = [Weights._make(own(flat)) for own in _directions(spec)]
         self.tokens, self.batch = self.x.shape[0], spec.batch_size(input, self.batch_sizes)
         self.steps = (
             self.tokens // self.batch if self.batch_sizes is None else len(self.batch_sizes)

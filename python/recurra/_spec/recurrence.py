@@ -65,6 +65,8 @@ class Extras(NamedTuple):
     zoneout_mask: Tensor | None = None  # like the input, with a flag for each of `zoned_size`
 
 
+NO_EXTRAS = Extras()
+
 # The fields of a Spec as a plain tuple, which is several times quicker to make.
 Description = tuple[int, int, int, int, int, bool, bool, bool, bool, Options]
 

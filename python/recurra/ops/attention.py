@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
@@ -11,15 +13,18 @@ from torch.autograd import profiler
 from recurra._spec.attention import Inputs, Options
 from recurra.native.attention import try_forward
 from recurra.ops import attention_validation as validation
-from recurra.ops import choice, differentiable, routing, sdpa
+from recurra.ops import choice, differentiable, fast_path, routing, sdpa
 from recurra.ops.attention_call import Attention
 from recurra.ops.autocast import autocast_dtype, cast, without_autocast
 from recurra.ops.profiling import named
-from recurra.ops.routing import may_go_direct, needs_gradient
+from recurra.ops.routing import Route, may_go_direct, needs_gradient
 
 # Scores are kept for the backward pass while a query's are at most this many times its own size.
 # So memory stays linear in the lengths, and beyond that the scores are computed again.
 _KEPT_WIDTHS = 4
+
+# (context, weights)
+Results = tuple[Tensor, Any]
 
 
 def attend(
@@ -39,7 +44,7 @@ def attend(
     offset: int = 0,
     owner: object = None,
     seed: Tensor | None = None,
-) -> tuple[Tensor, Any]:
+) -> Results:
     """Gives (context, weights). `offset` is the first query's position, and `owner` the calling
     module. `seed` takes the place of the one that dropout would draw."""
     validation.check_query(query)
@@ -66,18 +71,20 @@ def attend(
             return result  # type: ignore[no-any-return]
 
     if not torch._C._is_any_autocast_enabled():
-        return _run(options, Inputs(*tensors), owner)
+        return _run(options, tensors, owner)
     dtype = autocast_dtype(query)
     main = [cast(tensor, dtype) for tensor in tensors[:4]]
     if getattr(bias, "dtype", None) != torch.float32:
         bias = cast(bias, dtype)
     with without_autocast(query):
-        return _run(options, Inputs(*main, bias, *tensors[5:]), owner)  # type: ignore[call-arg]
+        return _run(options, (*main, bias, *tensors[5:]), owner)
 
 
-def _run(options: Options, inputs: Inputs, owner: object) -> tuple[Tensor, Any]:
+def _run(options: Options, tensors: tuple[Any, ...], owner: object) -> Results:
+    if again := fast_path.find(options, tensors):
+        return again(tensors)  # type: ignore[no-any-return]
     routing.quiet_tracer()
-    inputs = validation.as_inputs(options, inputs)
+    inputs = validation.as_inputs(options, Inputs(*tensors))
     route = routing.choose(inputs, inputs.query)
     may_hand_over = not (route.forced or route.reason) and sdpa.can_run(options, inputs)
     if route.backend == "triton" and not routing.is_captured():
@@ -85,16 +92,37 @@ def _run(options: Options, inputs: Inputs, owner: object) -> tuple[Tensor, Any]:
             route = choice.trials("attention").choose(
                 route, options, inputs, needs_gradient(inputs), may_hand_over
             )
+            _remember(route, options, inputs, tensors)
     elif may_hand_over and sdpa.is_faster(inputs):
-        route = routing.Route("sdpa")
+        route = Route("sdpa")
     routing.announce(owner, route)
-    if options.dropout_p and inputs.seed is None and route.backend != "sdpa":
-        seed = torch.randint(2**31, (2,), device=inputs.query.device)
-        inputs = Inputs(*inputs[:-1], seed)
-    return run_on(route, options, inputs)
+    return _seeded(route, options, inputs)
 
 
-def run_on(route: routing.Route, options: Options, inputs: Inputs) -> tuple[Tensor, Any]:
+def _remember(route: Route, options: Options, inputs: Inputs, given: tuple[Any, ...]) -> None:
+    """Unless validation converted a tensor, or looked at its values."""
+    lengths = inputs.key_lengths
+    if not all(map(is_, inputs, given)) or (lengths is not None and lengths.is_cpu):
+        return
+    again = partial(_seeded, routing.as_direct(route), options)
+    if route.backend == "triton" and not (options.dropout_p or needs_gradient(inputs)):
+        plan = differentiable.launchers("triton", "attention").plan_inference(options, inputs)
+        again = partial(_infer, plan) if plan else again
+    fast_path.remember(options, given, again)
+
+
+def _infer(plan: Any, tensors: tuple[Any, ...]) -> Results:
+    return named("attention", tensors[0], plan.run, tensors)[0]  # type: ignore[no-any-return]
+
+
+def _seeded(route: Route, options: Options, tensors: tuple[Any, ...]) -> Results:
+    *rest, seed = tensors
+    if options.dropout_p and seed is None and route.backend != "sdpa":
+        seed = torch.randint(2**31, (2,), device=tensors[0].device)
+    return run_on(route, options, Inputs(*rest, seed))  # type: ignore[call-arg]
+
+
+def run_on(route: Route, options: Options, inputs: Inputs) -> Results:
     """Takes validated inputs."""
     if route.backend == "sdpa":
         return sdpa.attend(options, inputs), None

@@ -103,15 +103,16 @@ def check_storage(call: Call, tensors: Tensors) -> None:
 
 
 def run(route: Route, call: Call, tensors: Tensors) -> Tensors:
-    if route.backend == "reference" or call.is_empty(tensors):
-        return call.reference(tensors)
     save = routing.needs_gradient(tensors)
-    if routing.is_captured() or routing.is_tracing():
-        # Such a graph runs in either mode, and its op makes a reserve when it meets a gradient.
-        save = save and not (routing.is_tracing() or torch.compiler.is_exporting())
-        results = getattr(torch.ops.recurra, call.OP)(save, *call.arguments(tensors))
-        return only_present(call, results)
-    check_storage(call, tensors)
+    if not route.direct:
+        if route.backend == "reference" or call.is_empty(tensors):
+            return call.reference(tensors)
+        if routing.is_captured() or routing.is_tracing():
+            # Such a graph runs in either mode, and its op makes a reserve when it meets a gradient.
+            save = save and not (routing.is_tracing() or torch.compiler.is_exporting())
+            results = getattr(torch.ops.recurra, call.OP)(save, *call.arguments(tensors))
+            return only_present(call, results)
+        check_storage(call, tensors)
     if save:
         return recorded(route, call, tensors, None)
     return named(call.OP, tensors[0], call.forward, route, tensors, False)[0]
@@ -119,7 +120,7 @@ def run(route: Route, call: Call, tensors: Tensors) -> Tensors:
 
 def recorded(route: Route, call: Call, tensors: Tensors, done: Any) -> Tensors:
     """The results with their derivative. `done` is what `call.forward` gave, if it has run."""
-    return _Recurra.apply((route, call, done), *tensors)  # type: ignore[no-any-return]
+    return _apply((route, call, done), *tensors)  # type: ignore[no-any-return]
 
 
 def only_present(call: Call, parts: Tensors) -> Tensors:
@@ -213,3 +214,7 @@ class _Recurra(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         return None, *gradients(ctx, incoming)
+
+
+# Function.apply first looks for torch.func's wrappers, none of which reaches a kernel.
+_apply: Any = super(torch.autograd.Function, _Recurra).apply

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recurra._spec import compute_dtype
-from recurra._spec.recurrence import KINDS, Extras, Options, Result, Spec
+from recurra._spec.recurrence import KINDS, NO_EXTRAS, Extras, Options, Result, Spec
 from recurra.native.recurrence import try_forward
 from recurra.ops import cell_options, choice, differentiable, library, onnx, routing, validation
 from recurra.ops.differentiable import Call, Tensors
@@ -17,8 +17,7 @@ from recurra.ops.profiling import named
 from recurra.ops.routing import Route
 from recurra.reference import recurrence as reference
 
-_NO_EXTRAS = Extras()
-_EXTRAS = len(_NO_EXTRAS)
+_EXTRAS = len(NO_EXTRAS)
 
 
 def run(
@@ -42,7 +41,7 @@ def try_training(spec: Spec, input: Any, h0: Any, c0: Any, weights: list[Any]) -
         return None
     if spec.layers > 1 or spec.batch_first or input.layout != torch.strided or input.is_nested:
         return None
-    call, tensors = _Layer(spec), (input, h0, c0, *weights, *_NO_EXTRAS)
+    call, tensors = _Layer(spec), (input, h0, c0, *weights, *NO_EXTRAS)
     reserve = call.new_reserve(tensors)
     results = named(call.OP, input, try_forward, spec, input, h0, c0, weights, None, reserve)
     route = Route("cpu", "", routing.is_forced())

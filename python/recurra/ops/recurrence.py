@@ -12,21 +12,21 @@ from torch.nn.utils.rnn import PackedSequence
 
 from recurra._spec.recurrence import (
     CELLS,
+    NO_EXTRAS,
     PLAIN,
     Description,
     Extras,
     Options,
-    Result,
     Spec,
 )
 from recurra.native.recurrence import try_forward
-from recurra.ops import choice, routing, stack, steps, validation
+from recurra.ops import choice, fast_path, routing, stack, steps, validation
 from recurra.ops.autocast import autocast_dtype, cast, without_autocast
 from recurra.ops.cell_options import Request, as_extras
 from recurra.ops.checks import check_tensor
 from recurra.ops.layer import try_training
 from recurra.ops.profiling import named
-from recurra.ops.routing import may_go_direct, needs_gradient
+from recurra.ops.routing import Route, may_go_direct, needs_gradient
 
 
 def recurrent(
@@ -107,60 +107,71 @@ def _run(
     request: Request | None,
 ) -> tuple[Any, Any, Any]:
     batch_sizes = None if packed is None else packed.batch_sizes
-    validation.check_call(spec, input, h, c, weights, batch_sizes)
-    extras = (
-        Extras(batch_sizes) if request is None else as_extras(spec, request, input, batch_sizes)
-    )
-    output: Any
+    call = (spec, dropout > 0, request is None)
+    values = (input, h, c, *weights, *(request[:-1] if request else ()))
+    route = fast_path.find(call, values) if packed is None else None
+    if route is None:
+        validation.check_call(spec, input, h, c, weights, batch_sizes)
+    if request is not None:
+        extras = as_extras(spec, request, input, batch_sizes)
+    else:
+        extras = NO_EXTRAS if packed is None else Extras(batch_sizes)
 
+    # To a time-major batch.
+    x, unbatched = input, packed is None and input.dim() == (1 if spec.single_step else 2)
+    transposed = spec.batch_first and packed is None and not unbatched
     if packed is not None:
-        batch, order = spec.batch_size(input, batch_sizes), packed.sorted_indices
-        validation.check_order("sorted_indices", order, batch, input)
-        validation.check_order("unsorted_indices", packed.unsorted_indices, batch, input)
-        h, c = _reorder(order, h, c)
-        reset, dropout_mask = _reorder(order, extras.reset, extras.dropout_mask)
-        extras = Extras(batch_sizes, None, reset, dropout_mask, extras.zoneout_mask)
-        output, h, c = _route(spec, input, h, c, weights, extras, dropout, owner)
-        return PackedSequence(output, *packed[1:]), *_reorder(packed.unsorted_indices, h, c)
-
-    if input.dim() == (1 if spec.single_step else 2):
-        h, c = (None if state is None else state.unsqueeze(-2) for state in (h, c))
-        result = _route(spec, input.unsqueeze(-2), h, c, weights, extras, dropout, owner)
-        output, h, c = (None if t is None else t.squeeze(-2) for t in result)
-        return output, h, c
-
-    if not spec.batch_first:
-        return _route(spec, input, h, c, weights, extras, dropout, owner)
-    output, h, c = _route(spec, input.transpose(0, 1), h, c, weights, extras, dropout, owner)
-    return output.transpose(0, 1), h, c
-
-
-def _route(
-    spec: Spec,
-    x: Tensor,
-    h: Tensor | None,
-    c: Tensor | None,
-    weights: list[Tensor],
-    extras: Extras,
-    dropout: float,
-    owner: object,
-) -> Result:
-    """Takes a time-major batch."""
+        h, c, extras = _sorted(spec, packed, h, c, extras)
+    elif unbatched:
+        x, h, c = (t if t is None else t.unsqueeze(-2) for t in (x, h, c))
+    elif transposed:
+        x = x.transpose(0, 1)
     if spec.batch_first:
         spec = spec._replace(batch_first=False)
-    tensors = (x, h, c, *weights)
+
+    if route is None:
+        route, is_tuned = _choose(spec, (x, h, c, *weights), extras, dropout, owner)
+        if is_tuned and packed is None:  # a packed batch's sizes are values, which must be checked
+            fast_path.remember(call, values, routing.as_direct(route))
+    output: Any
+    output, h, c = stack.run(route, spec, x, h, c, weights, extras, dropout or None)
+
+    if packed is not None:
+        return PackedSequence(output, *packed[1:]), *_reorder(packed.unsorted_indices, h, c)
+    if unbatched:
+        output, h, c = (t if t is None else t.squeeze(-2) for t in (output, h, c))
+    return output.transpose(0, 1) if transposed else output, h, c
+
+
+def _choose(
+    spec: Spec, tensors: tuple[Any, ...], extras: Extras, dropout: float, owner: object
+) -> tuple[Route, bool]:
+    """The route of a time-major batch, and whether the autotuner chose it."""
     # A trace of the reference would be unrolled.
     if routing.is_tracing() and not (spec.single_step or routing.is_onnx_export()):
-        return stack.run(routing.Route("op"), spec, x, h, c, weights, extras, dropout or None)
+        return Route("op"), False
+    x = tensors[0]
     route = routing.choose((*tensors, *extras[1:]), x, True)
     on_gpu = route.backend in routing.ON_GPU and not routing.is_captured()
-    if on_gpu and x.numel() and spec.hidden_size:
+    is_tuned = bool(on_gpu and x.numel() and spec.hidden_size)
+    if is_tuned:
         train, layerwise = needs_gradient(tensors), dropout > 0 and spec.layers > 1
         route = choice.trials("recurrence").choose(route, spec, x, extras, train, True, layerwise)
         if spec.single_step and extras.reset is None and not route.forced:
             steps.remember(route, spec, x, train)
     routing.announce(owner, route)
-    return stack.run(route, spec, x, h, c, weights, extras, dropout or None)
+    return route, is_tuned
+
+
+def _sorted(
+    spec: Spec, packed: PackedSequence, h: Any, c: Any, extras: Extras
+) -> tuple[Any, Any, Extras]:
+    """The state and the extras in the order of the packed sequences."""
+    batch, order = spec.batch_size(packed.data, packed.batch_sizes), packed.sorted_indices
+    validation.check_order("sorted_indices", order, batch, packed.data)
+    validation.check_order("unsorted_indices", packed.unsorted_indices, batch, packed.data)
+    reset, dropout_mask = _reorder(order, extras.reset, extras.dropout_mask)
+    return *_reorder(order, h, c), extras._replace(reset=reset, dropout_mask=dropout_mask)
 
 
 def _reorder(indices: Tensor | None, h: Tensor | None, c: Tensor | None) -> tuple[Any, Any]:

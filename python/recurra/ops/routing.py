@@ -40,6 +40,7 @@ class Route(NamedTuple):
     forced: bool = False
     strategy: str = ""  # of a backend that has several
     keeps_reserve: bool = False  # for a backward pass that chooses apart, as an op's does
+    direct: bool = False  # to a kernel, with tensors that are known to be plain and not empty
 
 
 # Is told of each call: the module that made it, if any, and the route that it takes.
@@ -55,6 +56,7 @@ class _Settings(NamedTuple):
 _DEFAULT = _Settings()
 _ONLY_CPU = _Settings("cpu")
 _settings: ContextVar[_Settings] = ContextVar("recurra", default=_DEFAULT)
+settings = _settings.get
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
@@ -146,8 +148,8 @@ def is_onnx_export() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def may_go_direct() -> bool:
-    """Whether the CPU kernel may be called behind torch's back.
+def may_go_direct(any_backend: bool = False) -> bool:
+    """Whether the CPU kernel, or any kernel, may be called behind torch's back.
 
     Single steps pay for each Python call here, so `is_captured` is written out.
     """
@@ -159,7 +161,7 @@ def may_go_direct() -> bool:
         or _is_tracing()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-    ) and _settings.get() in (_DEFAULT, _ONLY_CPU)
+    ) and (any_backend or _settings.get() in (_DEFAULT, _ONLY_CPU))
 
 
 def why_unreadable(tensors: Sequence[Tensor | None]) -> str:
@@ -258,6 +260,11 @@ def choose(tensors: Sequence[Tensor | None], like: Tensor, has_cuda: bool = Fals
     if forced in (None, "reference"):
         return Route("reference", reason, forced is not None)
     raise refusal(name, reason)
+
+
+def as_direct(route: Route) -> Route:
+    """For the later calls with a signature that has taken this route."""
+    return route._replace(direct=route.backend in ON_GPU)
 
 
 def announce(owner: object, route: Route) -> None:
