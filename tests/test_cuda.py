@@ -8,16 +8,27 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import TESTS, assert_same, each_case, oracle, pair, python
+from support import (
+    TESTS,
+    assert_identical,
+    assert_same,
+    each_case,
+    map_tensors,
+    oracle,
+    pair,
+    python,
+)
 
 import recurra
 from recurra._check import cuda_cases
 from recurra._check.cases import Case
+from recurra._spec.caches import forget_plans
 from recurra.native import cuda
-from recurra.ops import steps
+from recurra.ops import recurrence, steps
 
 BUILD = runpy.run_path(str(TESTS.parent / "csrc" / "build.py"))
 SANITIZERS = {"thread": "libtsan.so", "address,undefined": "libasan.so"}
+ONE_STEP = cuda_cases.CELLS + cuda_cases.LARGE_CELLS + cuda_cases.STEPS + cuda_cases.LARGE_STEPS
 built = pytest.mark.skipif(not BUILD["find_nvcc"](), reason="needs nvcc")
 
 
@@ -55,13 +66,14 @@ def emulate(sanitize, *checks, status=0, **environment):
 
 @pytest.mark.parametrize("sanitize", SANITIZERS)
 def test_the_emulated_kernels_match_the_reference(sanitize):
-    checks = [
-        "cells",
-        "layers",
-        "parked",
-        *["inputs", "refusals", "chosen"] * (sanitize != "thread"),
-    ]
+    checks = ["cells", "layers", "parked"]
+    checks += ["one_step", "inputs", "refusals", "chosen"] * (sanitize != "thread")
     assert emulate(sanitize, *checks).stdout.split() == checks
+
+
+def test_one_step_of_a_layer_finds_the_emulated_cell_kernel():
+    checks = ["streaming", "declined", "wrong_cell", "any_length"]
+    assert emulate("address,undefined", *checks).stdout.split() == checks
 
 
 @pytest.mark.slow
@@ -115,10 +127,10 @@ def test_cpu_tensors_are_refused():
 @pytest.mark.gpu
 @built
 @pytest.mark.parametrize("dtype", cuda_cases.DTYPES, ids=str)
-@each_case(cuda_cases.CELLS + cuda_cases.LAYERS + cuda_cases.LARGE_CELLS + cuda_cases.LARGE_LAYERS)
+@each_case(ONE_STEP + cuda_cases.LAYERS + cuda_cases.LARGE_LAYERS)
 def test_on_a_card(case, dtype, monkeypatch):
     monkeypatch.setenv("RECURRA_TUNE", "0")
-    if not case.is_cell and torch.cuda.get_device_capability() != (9, 0):
+    if case not in ONE_STEP and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs sm_90")
     verdict = oracle(case, dtype).judge("cuda", "cuda")
     assert verdict.passed, verdict
@@ -132,3 +144,32 @@ def test_a_step_on_a_card_takes_the_lean_path():
         torch.testing.assert_close(ours(*arguments), stock(*arguments))
     assert steps.known
     assert_same(ours.double()(arguments[0].double()), stock.double()(arguments[0].double()))
+
+
+@pytest.mark.gpu
+@built
+@each_case([*cuda_cases.LARGE_STEPS, Case("LSTM", 40, 64, 1, None, batch_first=True, state=False)])
+@torch.no_grad()
+def test_a_stream_on_a_card_takes_one_native_call_a_step(case, monkeypatch):
+    if reason := cuda.why_unavailable(torch.device("cuda")):
+        pytest.skip(reason)
+    monkeypatch.setenv("RECURRA_TUNE", "0")  # the fixed rule takes the cell kernel
+    forget_plans()
+    stock, ours, (x, state) = pair(case, "cuda", torch.float32)
+    stock.double()
+    true_state = map_tensors(torch.Tensor.double, state)
+    ours(x, state)
+    monkeypatch.setattr(recurrence, "_run", None)
+    for _ in range(3):
+        (output, state), (truth, true_state) = ours(x, state), stock(x.double(), true_state)
+        expected = map_tensors(torch.Tensor.float, (truth, true_state))
+        torch.testing.assert_close((output, state), expected)
+        output.zero_()  # the state is its own tensor
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = ours(x, state)
+    x.neg_()
+    graph.replay()
+    assert_identical(replayed, ours(x, state))
+    forget_plans()

@@ -21,7 +21,7 @@ struct Job {
   struct {
     const void *ih = nullptr, *hh = nullptr, *bias_ih = nullptr, *bias_hh = nullptr;
   } weights[2];
-  const void* input = nullptr;  // (B, I), of a single step
+  const void* input = nullptr;  // (B, I), for the cell kernel
   Index input_stride = 0;
   const Index* lengths = nullptr;               // (B); the kernels clamp them
   const Index* offsets = nullptr;               // (T): each step's first token, if packed

@@ -18,11 +18,11 @@ Choice choose_for(Kernel kernel, const Job& job, int device) {
   if (kernel == Kernel::kCellForward) {
     const int groups = ceil_div(job.batch, kCellRows);
     const Index shared = kCellRows * kCellSums<Cell> * kCellWarps * sizeof(float);
-    return {cell_forward<Cell, S>, {job.hidden, groups, 1, kCellThreads, shared}, {}};
+    return {cell_forward<Cell, S>, {job.hidden, groups, job.directions, kCellThreads, shared}, {}};
   }
   if (kernel == Kernel::kCellBackward) {
     const int blocks = ceil_div(job.hidden, kCellThreads);
-    return {cell_backward<Cell, S>, {blocks, job.batch, 1, kCellThreads, 0}, {}};
+    return {cell_backward<Cell, S>, {blocks, job.batch, job.directions, kCellThreads, 0}, {}};
   }
   const bool backward = kernel == Kernel::kClusterBackward;
   const Division d = divide(job, backward, limits_of(device));

@@ -3,10 +3,13 @@
 Its arguments are the emulated extension, and the names of the checks to run.
 """
 
+import copy
 import importlib.util
 import os
 import sys
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,15 +17,16 @@ from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from support import assert_identical, outcome, pair, relaid
+from support import assert_identical, leaves, map_tensors, outcome, pair, relaid
 
 import recurra
 from recurra._check.cases import Case
 from recurra._check.compare import Oracle
-from recurra._check.cuda_cases import CELLS, DTYPES, LAYERS
+from recurra._check.cuda_cases import CELLS, DTYPES, LAYERS, STEPS
+from recurra._spec.caches import forget_plans
 from recurra._spec.recurrence import GRU, LSTM, Spec
 from recurra.native import cuda
-from recurra.ops import routing, steps
+from recurra.ops import recurrence, routing, steps
 
 found = importlib.util.spec_from_file_location("recurra.native._cuda", sys.argv[1])
 sys.modules[found.name] = importlib.util.module_from_spec(found)
@@ -40,6 +44,15 @@ def accurate(case, dtype=torch.float32):
 def cells():
     for i, case in enumerate(CELLS):
         accurate(case, DTYPES[i % 3])
+
+
+def one_step():
+    """Training, and by layer. The cluster kernel still takes a step where it is forced to."""
+    with routing.strategy("cell"):
+        for i, case in enumerate(STEPS):
+            accurate(case, DTYPES[i % 3])
+    with routing.strategy("cluster"):
+        accurate(STEPS[2])
 
 
 def layers():
@@ -64,12 +77,11 @@ def full():
 
 
 def inputs():
-    for case in (Case("LSTMCell", 3, 2), Case("GRU", 3, 2)):
+    for case in (Case("LSTMCell", 3, 2), Case("GRU", 3, 2), Case("GRU", 3, 2, steps=1)):
+        strategy = "cell" if case.is_cell or case.steps == 1 else "cluster"
         _, ours, (x, state) = pair(case, dtype=torch.float32)
         with recurra.backend("cuda"):
-            assert f"cuda kernel ({'cell' if case.is_cell else 'cluster'})" in recurra.explain(
-                ours, x
-            )
+            assert f"cuda kernel ({strategy})" in recurra.explain(ours, x)
             expected = outcome(ours, (x, state))
             for other in relaid(x):
                 torch.testing.assert_close(outcome(ours, (other, state)), expected)
@@ -109,37 +121,171 @@ def refusals():
         os.environ["EMULATED_LIMITS"] = "512 0 99000"  # before sm_90
         with pytest.raises(RuntimeError, match="needs sm_90"):
             recurra.nn.GRU(3, 5)(x)
+        assert "(cell)" in recurra.explain(recurra.nn.GRU(3, 5), x[:1])
         os.environ["EMULATED_FAULT"] = "launch"
         with pytest.raises(RuntimeError, match="CUDA error"):
             recurra.nn.GRUCell(3, 5)(x[0])
         del os.environ["EMULATED_LIMITS"], os.environ["EMULATED_FAULT"]
+    with routing.strategy("cell"):
+        for given, extras in [(x, {}), (x[:1], {"lengths": [0]})]:
+            with pytest.raises(RuntimeError, match="the cell strategy does not cover it"):
+                recurra.nn.GRU(3, 4)(given, **extras)
 
 
-def chosen():
-    """As on a card: they are checked and timed, and a step then takes the lean path."""
-    from recurra.ops import recurrence
+@contextmanager
+def as_on_a_card(fastest):
+    """Candidates are checked. That of this backend or strategy then counts as the fastest."""
     from recurra.ops.choice import measuring, picking
 
+    def seconds(_, route, *__):
+        return 1.0 + (fastest not in (route.backend, route.strategy))
+
+    forget_plans()
     torch.use_deterministic_algorithms(False)
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(routing, "usual_backend", lambda _: "triton")
         patch.setattr(recurrence, "try_forward", None)
         patch.setattr(picking, "is_measured_on", lambda _: True)
-        for width, (module, best) in enumerate(
-            [("GRU", "cuda"), ("LSTMCell", "cuda"), ("GRUCell", "stock")], 2
-        ):
-            patch.setattr(
-                measuring, "seconds", lambda _, route, *__, b=best: 1.0 + (route.backend != b)
-            )
-            stock, ours, (x, state) = pair(Case(module, 3, width), dtype=torch.float32)
+        patch.setattr(measuring, "seconds", seconds)
+        yield patch
+    torch.use_deterministic_algorithms(True)
+
+
+@contextmanager
+def only_the_fast_path():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recurrence, "_run", None)
+        yield
+
+
+def chosen():
+    """They are checked and timed, and a cell's step then takes the fast path."""
+    for width, (module, best) in enumerate(
+        [("GRU", "cuda"), ("LSTMCell", "cuda"), ("GRUCell", "stock")], 2
+    ):
+        stock, ours, (x, state) = pair(Case(module, 3, width), dtype=torch.float32)
+        with as_on_a_card(best):
             assert best in recurra.explain(ours, x, state)
-            with pytest.MonkeyPatch.context() as inner:
-                if module != "GRU":
-                    inner.setattr(recurrence, "_run", None)
+            assert bool(steps.known) == (module != "GRU")
+            with nullcontext() if module == "GRU" else only_the_fast_path():
                 torch.testing.assert_close(ours(x, state), stock(x, state))
             with pytest.raises(RuntimeError, match=r"batch size|hidden size"):
                 ours(x, (state[0][:1], state[1]) if module == "LSTMCell" else state[..., :1, :])
-    assert len(steps.known) == 2
+
+
+@contextmanager
+def cell_or_stock():
+    """Triton's interpreter would take seconds to check each of its candidates."""
+    from recurra.ops.choice.recurrence import Stack
+
+    def few(trial, device, candidates=Stack.candidates):
+        return [name for name in candidates(trial, device) if name in ("cell", "stock")]
+
+    with as_on_a_card("cell") as patch:
+        patch.setattr(Stack, "candidates", few)
+        yield patch
+
+
+def assert_near_stock(found, stock, arguments):
+    expected = copy.deepcopy(stock).double()(*map_tensors(torch.Tensor.double, arguments))
+    torch.testing.assert_close(found, map_tensors(torch.Tensor.float, expected))
+
+
+def streaming():
+    """After its first step a stream takes the fast path, on the state that it was given back."""
+    cases = (
+        *STEPS,
+        Case("LSTM", 3, 1, steps=1, batch=None, batch_first=True),
+        Case("GRUCell", 3, 1, batch=None),
+        CELLS[3],
+    )
+    for case in cases:
+        stock, ours, (x, state) = pair(case, dtype=torch.float32)
+        with cell_or_stock():
+            first = ours(x, state)
+            with only_the_fast_path():
+                if state is None:
+                    assert_identical(ours(x), first)
+                x = torch.randn(*x.shape[:-1], 7)[..., : x.shape[-1]]  # with gaps between rows
+                state = first if case.is_cell else first[1]
+                found = ours(x, state)
+            assert_near_stock(found, stock, (x, state))
+            storages = [part.untyped_storage().data_ptr() for part in leaves(found)]
+            assert len(set(storages)) == len(storages)
+
+
+def declined():
+    """What only looks like a known step is validated, and runs as it should or raises."""
+    stock, ours, (x, (h, c)) = pair(Case("LSTM", 3, 2, 1, 2, num_layers=2), dtype=torch.float32)
+    reset = torch.tensor([[True, False]])
+    with cell_or_stock():
+        ours(x), ours(x, reset=reset)
+        for other in relaid(x):
+            assert_near_stock(ours(other, (h, c)), stock, (x, (h, c)))
+        for other in relaid(h):
+            assert_near_stock(ours(x, (other, c)), stock, (x, (h, c)))
+        for state in [(h[:1], c), (h, c[:, :1]), (h[:, 0], c[:, 0]), (h, c.double())]:
+            with pytest.raises(RuntimeError, match=r"hidden|hx"):
+                ours(x, state)
+        for other in (reset.t(), reset[0], reset.int(), [[True, False]]):
+            with pytest.raises((RuntimeError, TypeError, ValueError), match="reset"):
+                ours(x, reset=other)
+        assert (
+            cuda.try_step(
+                Spec(LSTM, 3, 2, layers=2), x.expand(2, 2, 3), h, c, ours._flat_weights, None
+            )
+            is None
+        )
+
+        ours.dropout = stock.dropout = 1.0
+        assert_near_stock(ours(x, (h, c)), stock, (x, (h, c)))
+        ours.dropout = stock.dropout = 0.0
+        with torch.enable_grad():
+            torch.testing.assert_close(outcome(ours, (x, (h, c))), outcome(stock, (x, (h, c))))
+        ours.weight_hh_l1.data = torch.zeros(8, 3)
+        with pytest.raises(RuntimeError, match="weight_hh_l1 must have shape"):
+            ours(x)
+
+
+def wrong_cell():
+    """The check runs the native call that a stream would take."""
+    stock, ours, arguments = pair(Case("GRU", 3, 5, 1, num_layers=2), dtype=torch.float32)
+    try_step = cuda.try_step
+
+    def layers_swapped(*arguments):
+        output, h, c = try_step(*arguments)
+        return output, h.flip(0), c
+
+    with cell_or_stock() as patch:
+        patch.setattr(cuda, "try_step", layers_swapped)
+        with pytest.warns(RuntimeWarning, match="does not use its cell kernel"):
+            assert_near_stock(ours(*arguments), stock, arguments)
+        assert not steps.known
+
+
+def any_length():
+    """One graph serves every length, and its op finds the kernel for each as it runs."""
+    stock, ours, (x, state) = pair(Case("GRU", 3, 2, steps=5, batch=1), dtype=torch.float32)
+    length = {0: torch.export.Dim("length", min=1)}
+    with cell_or_stock():
+        ours(x[:1], state)  # so that the fast path is asked
+    exported = torch.export.export(ours, (x, state), dynamic_shapes=(length, None)).module()
+    compiled = torch.compile(ours, backend="aot_eager", dynamic=True, fullgraph=True)
+    extension = cuda.load()[0]
+    with (
+        recurra.backend("cuda"),
+        mock.patch.object(extension, "step", wraps=extension.step) as step,
+    ):
+        for module in (exported, compiled):
+            for steps_given in (5, 4, 1):
+                given = (x.detach()[:steps_given].clone().requires_grad_(), state)
+                step.reset_mock()
+                # Dynamo itself compiles again for any size of 1.
+                with torch._dynamo.config.patch(
+                    allow_rnn=True, error_on_recompile=steps_given == 4
+                ):
+                    torch.testing.assert_close(outcome(module, given), outcome(stock, given))
+                assert step.call_count == (steps_given == 1)
 
 
 for name in sys.argv[2:]:

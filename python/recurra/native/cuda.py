@@ -1,6 +1,6 @@
 """Launchers of the CUDA C++ recurrent kernels, for arguments that have been validated.
 
-A single step has the strategy "cell", and a sequence "cluster".
+The strategy "cell" takes one step, of a cell or of a layer, and "cluster" takes a sequence.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from recurra._spec.gemm import addmm
 from recurra._spec.hoisting import Gradients, Hoisted, Others, State, dense
 from recurra._spec.recurrence import Description, Extras, Result, Spec
 
@@ -94,13 +95,41 @@ def strategy_of(spec: Spec) -> str:
     return STRATEGIES[not spec.single_step]
 
 
-def try_step(description: Description, input: Tensor, h0: Any, c0: Any, weights: list[Any]) -> Any:
-    """Without gradients or validation, on the current device. None for what it cannot take."""
-    return load()[0].step(description, input, h0, c0, tuple(weights), None, None, _stream(input))
+def is_one_step(spec: Spec, input: Tensor, extras: Extras) -> bool:
+    """Whether a time-major batch has a form that the cell kernel takes."""
+    if spec.single_step:
+        return True
+    return len(input) == 1 and extras.batch_sizes is None and extras.lengths is None
+
+
+@lru_cache(maxsize=1024)
+def has_cell(
+    spec: Spec, batch: int, dtype: torch.dtype, device: torch.device, masked: bool
+) -> bool:
+    """Whether the cell kernel takes one step of these layers."""
+    cell = spec._replace(layers=1, bidirectional=False, single_step=True)
+    return not why_not(cell, batch, dtype, device, masked)
+
+
+def try_step(
+    description: Description, input: Tensor, h0: Any, c0: Any, weights: Sequence[Any], reset: Any
+) -> Result | None:
+    """One step of a cell or of a stack of layers, with the axes that the user gave it.
+
+    Without gradients or validation, on the current device. None for what it cannot take.
+    """
+    step = load()[0].step
+    return step(description, input, h0, c0, tuple(weights), reset, None, _stream(input))  # type: ignore[no-any-return]
+
+
+def _uses_cell(strategy: str, spec: Spec, input: Tensor, extras: Extras) -> bool:
+    """An op's backward pass may come without a strategy."""
+    return strategy != "cluster" and is_one_step(spec, input, extras)
 
 
 def _walk(
     layer: Hoisted,
+    cell: bool,
     weights: Sequence[Tensor],
     reserve: Tensor | None,
     backward: bool,
@@ -119,9 +148,9 @@ def _walk(
         dense(layer.extras.reset),
         dense(reserve),
     )
-    arguments = (layer.spec, backward, *layer.sizes, tuple(map(dense, weights)), _Buffers(*given))
+    tensors = (tuple(map(dense, weights)), _Buffers(*given))
     with _current(layer.x.device):
-        if not load()[0].walk(*arguments, _stream(layer.x)):
+        if not load()[0].walk(layer.spec, cell, backward, *layer.sizes, *tensors, _stream(layer.x)):
             raise RuntimeError(_DECLINED)
     return h, c
 
@@ -137,12 +166,12 @@ def forward(
     reserve: Tensor | None,
 ) -> Result:
     """Fills `reserve`, if there is one."""
-    if not spec.single_step:
+    if not _uses_cell(strategy, spec, input, extras):
         layer = Hoisted(spec, input, weights, extras)
         output, state = layer.new_output(), (h0, c0)
         tokens = (layer.input_gates(), None, output, None)
         return output, *_walk(
-            layer, weights, reserve, False, tokens, state, (True, spec.cell.has_c)
+            layer, False, weights, reserve, False, tokens, state, (True, spec.cell.has_c)
         )
     step, rest = load()[0].step, (dense(extras.reset), reserve, _stream(input))
     with _current(input.device):
@@ -156,6 +185,7 @@ def forward(
 
 def _loop_backward(
     layer: Hoisted,
+    cell: bool,
     weights: Sequence[Tensor],
     reserve: Tensor,
     grads: Gradients,
@@ -163,11 +193,14 @@ def _loop_backward(
     needs: State,
 ) -> tuple[State, Others]:
     tokens = (grads.x_gates, grads.h_gates, grads.output, grads.entered)
-    dh, dc = _walk(layer, weights, reserve, True, tokens, state, needs)
-    if layer.spec.single_step and dh is not None:
-        torch.addmm(dh, grads.h_gates[0], layer.weights[0].hh, out=dh)
-        if layer.extras.reset is not None:
-            dh.masked_fill_(layer.extras.reset[:, None], 0)
+    dh, dc = _walk(layer, cell, weights, reserve, True, tokens, state, needs)
+    if cell and dh is not None:
+        spec, reset = layer.spec, layer.extras.reset
+        by_direction = [dh] if spec.single_step else dh.unbind()
+        for d, own in enumerate(by_direction):
+            addmm(spec, grads.h_gates[d], layer.weights[d].hh, own)
+        if reset is not None:  # the reverse direction crosses no boundary
+            by_direction[0].masked_fill_(reset.reshape(-1, 1), 0)
     return (dh, dc), Others()
 
 
@@ -182,7 +215,6 @@ def backward(
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
     """From the gradients of (output, h_n, c_n), the needed ones of (input, h0, c0, *weights)."""
-    layer = Hoisted(spec, input, weights, extras)
-    return layer.backward(
-        partial(_loop_backward, layer, weights, reserve), reserve, incoming, needs
-    )
+    layer, cell = Hoisted(spec, input, weights, extras), _uses_cell(strategy, spec, input, extras)
+    loop = partial(_loop_backward, layer, cell, weights, reserve)
+    return layer.backward(loop, reserve, incoming, needs)

@@ -59,10 +59,9 @@ def recurrent(
             return result  # type: ignore[no-any-return]
 
     if (
-        request is None
-        and not is_dynamo_compiling()
+        not is_dynamo_compiling()
         and steps.known
-        and (result := steps.try_again(description, input, h0, c0, weights))
+        and (result := steps.try_again(description, input, h0, c0, weights, dropout, request))
     ):
         return result
 
@@ -157,8 +156,8 @@ def _choose(
     if is_tuned:
         train, layerwise = needs_gradient(tensors), dropout > 0 and spec.layers > 1
         route = choice.trials("recurrence").choose(route, spec, x, extras, train, True, layerwise)
-        if spec.single_step and extras.reset is None and not route.forced:
-            steps.remember(route, spec, x, train)
+        if not (route.forced or layerwise):
+            steps.remember(route, spec, x, extras, train)
     routing.announce(owner, route)
     return route, is_tuned
 

@@ -99,7 +99,23 @@ class Stack(Trial):
         return (*tensors, *extras), 1 if spec.single_step else length
 
     def run(self, route: Route, tensors: Tensors) -> Tensors:
-        return stack.run(route, self.spec, *layer.grouped(tensors), 0.0 if self.layerwise else None)
+        x, h0, c0, weights, extras = parts = layer.grouped(tensors)
+        # As ops/steps.py will run it: one native call for all the layers.
+        direct = route.strategy == "cell" and not (self.train or self.layerwise)
+        if direct and (result := cuda.try_step(self.spec, x, h0, c0, weights, extras.reset)):
+            return result
+        return stack.run(route, self.spec, *parts, 0.0 if self.layerwise else None)
+
+
+@dataclass(frozen=True)
+class OneStep(Stack):
+    """Layers with an input of length 1, where the cell kernel takes them."""
+
+    def candidates(self, device: torch.device) -> list[str]:
+        return ["cell", *super().candidates(device)]
+
+    def sample(self, numbers: Numbers, length: int, checked: bool) -> tuple[Tensors, int]:
+        return super().sample(numbers, 1, checked)
 
 
 def typical(options: Options) -> Options:
@@ -123,7 +139,12 @@ def choose(
         spec = spec._replace(options=typical(spec.options))
     batch, device = bucket(spec.batch_size(input, extras.batch_sizes)), input.device
     given = tuple([extra is not None for extra in extras])
-    if route.backend == "cuda":
+    one_step = (
+        not spec.single_step
+        and cuda.is_one_step(spec, input, extras)
+        and cuda.has_cell(spec, batch, input.dtype, device, any(given[3:]))
+    )
+    if route.backend == "cuda" and not one_step:
         packed = extras.batch_sizes is not None and picking.is_capturing(device)
         reason = cuda.why_not(spec, batch, input.dtype, device, any(given[3:]))
         if reason or packed:
@@ -131,7 +152,9 @@ def choose(
                 "cuda", reason or "a graph cannot capture a packed batch's lengths"
             )
     tf32, cudnn = uses_tf32(spec, input.dtype), torch.backends.cudnn.enabled
-    trial = Stack(input.dtype, tf32, train, spec, batch, given, layerwise, cudnn)
+    trial = (OneStep if one_step else Stack)(
+        input.dtype, tf32, train, spec, batch, given, layerwise, cudnn
+    )
     allowed = [name for name in trial.candidates(device) if may_hand_over or name != "stock"]
     steps = (
         1 if spec.single_step else len(input if extras.batch_sizes is None else extras.batch_sizes)
