@@ -66,7 +66,7 @@ class Layout(NamedTuple):
     """All that a binary depends on, of a tensor that is passed with its strides."""
 
     dtype: torch.dtype
-    column: int  # stands for the last stride: 1, 16 for a multiple of that, or else 2
+    column: int  # stands for the last stride: 0, 1, 16 for a multiple of that, or else 2
     grain: int  # 16 if the address is aligned, and the width and other strides are its multiples
 
 
@@ -75,7 +75,18 @@ def layout_of(tensor: Tensor, may_align: bool = True) -> Layout:
     outer = (step for size, step in zip(sizes[:-1], steps, strict=False) if size > 1)
     regular = may_align and not any(n % 16 for n in (*outer, sizes[-1], tensor.data_ptr()))
     last = 1 if sizes[-1] == 1 else steps[-1]
-    return Layout(tensor.dtype, 1 if last == 1 else 2 if last % 16 else 16, 16 if regular else 1)
+    return Layout(tensor.dtype, last if last < 2 else 2 if last % 16 else 16, 16 if regular else 1)
+
+
+def laid_out(tensor: Tensor, layout: Layout, may_align: bool = True) -> Tensor:
+    """A new tensor's numbers, in a view with that layout. Its rows may overlap."""
+    tensor = tensor.to(layout.dtype)
+    if layout_of(tensor, may_align) == layout:
+        return tensor
+    flat, spare = tensor.flatten(), 1 + tensor.shape[-1] * layout.column
+    room = torch.cat([flat, flat[torch.arange(spare, device=flat.device) % len(flat)]])
+    strides = (*tensor.stride()[:-1], layout.column)
+    return room.as_strided(tensor.shape, strides, int(layout.grain == 1))
 
 
 def like_new(tensor: Tensor, may_align: bool = True) -> Tensor:

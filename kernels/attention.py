@@ -14,9 +14,10 @@ from recurra._spec.attention import STATISTICS, Inputs, Options, new_like
 from recurra._spec.caches import new_table, remember
 from recurra._spec.precision import matmul_allows_tf32
 
-from .arguments import aligned, like_new
-from .attention_plans import Backward, Forward
-from .launch import card_of, run
+from . import attention_tuning as tuning
+from .arguments import Layout, aligned, layout_of, like_new
+from .attention_plans import Backward, Forward, views
+from .launch import card_of, processors, run
 from .launcher import signature
 
 _plans = new_table()
@@ -26,8 +27,25 @@ def usable(inputs: Inputs) -> Inputs:
     """The kernels read every tensor but the lengths and the seed where it lies."""
     *floats, mask = (None if tensor is None else readable(tensor) for tensor in inputs[:-2])
     if mask is not None and inputs.query.dtype == torch.float64:
-        mask = mask.int()  # Triton 3.6 cannot compile a float64 product that depends on bytes
+        # Triton 3.6 cannot compile a float64 product that depends on bytes.
+        mask = mask if mask.stride(-1) else mask[..., :1]
+        mask = mask.to(torch.int32, memory_format=torch.contiguous_format)
     return Inputs._make((*floats, mask, aligned(inputs.key_lengths), aligned(inputs.seed)))
+
+
+def layouts(inputs: Inputs) -> tuple[Layout | None, ...]:
+    """Of all but the lengths and the seed. Calls that agree in them share their binaries."""
+    plain = Inputs._make(None if tensor is None else readable(tensor) for tensor in inputs)
+    return tuple([None if t is None else layout_of(t, aligns) for t, aligns in views(plain)])
+
+
+def keys_to_split(options: Options, inputs: Inputs, heads: int) -> int:
+    """Enough keys that each pass divides them among programs, which takes further binaries. 0 if
+    neither ever does for that many heads."""
+    tiles = [tuning.constants(options, inputs, 0, backward).KEYS for backward in (False, True)]
+    keys = tuning.fewest_split_keys(max(tiles)) + 3
+    splits = tuning.row_splits(heads, options.band(keys), min(tiles), processors(inputs.query))
+    return keys if splits > 1 else 0
 
 
 def _plan(kind: Any, options: Options, tensors: tuple[Any, ...], *more: Any) -> Any:

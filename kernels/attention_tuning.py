@@ -95,3 +95,8 @@ def key_splits(heads: int, keys: int, tile: int, query_bytes: int, processors: i
     """For the kernel that owns keys. `query_bytes` is the size of one split's partial gradient."""
     wanted = min(cdiv(2 * processors, heads), cdiv(keys, tile))
     return max(min(int(wanted), _PARTIAL_BYTES // max(query_bytes, 1)), 1)
+
+
+def fewest_split_keys(tile: int) -> int:
+    """With fewer in its band, `row_splits` is 1."""
+    return 2 * _LEAST_TILES * tile

@@ -50,6 +50,10 @@ def processors(tensor: torch.Tensor) -> int:
     return card_of(tensor.device).processors
 
 
+def _finished(compiled: Any) -> Any:
+    return compiled.result() if hasattr(compiled, "result") else compiled
+
+
 class Kernel:
     """A Triton function with its constants and settings, on one device. Make it with `bind`.
 
@@ -74,18 +78,15 @@ class Kernel:
         with self._current():
             return self.function.warmup(*for_all_steps(arguments), grid=(1,), **self.keywords)
 
-    def _compiled(self, arguments: tuple[Any, ...]) -> Any:
-        compiled = self.compile(arguments)
-        return compiled.result() if hasattr(compiled, "result") else compiled
-
     def load(self, arguments: tuple[Any, ...], tensors: tuple[Any, ...]) -> binaries.Binary | None:
         arguments = filled(arguments, tensors)
         with self._current():
-            return binaries.describe(self._compiled(arguments), arguments, self.index)
+            compiled = _finished(self.compile(arguments))  # None if a hook of Triton's declined it
+            return compiled and binaries.describe(compiled, arguments, self.index)
 
     def through_triton(self, grid: tuple[Any, ...], arguments: tuple[Any, ...]) -> Take:
         """The same launch without the C++ launcher."""
-        compiled = None if self.interpreted else self._compiled(arguments)
+        compiled = None if self.interpreted else _finished(self.compile(arguments))
         constants = [self.keywords[name] for name in self.function.arg_names[len(arguments) :]]
 
         def take(step: int) -> None:
@@ -161,12 +162,17 @@ def compile_side_by_side() -> Iterator[None]:
     """Meanwhile this thread's launches compute nothing. Their binaries compile on other threads,
     and are ready when the block ends. One that fails to compile raises when it is launched."""
     cores = len(os.sched_getaffinity(0))
-    with (
-        ThreadPoolExecutor(min(cores, _MOST_COMPILERS), "recurra-compile") as pool,
-        triton.AsyncCompileMode(pool, ignore_errors=True),
-        _collecting(),
-    ):
-        yield
+    with ThreadPoolExecutor(min(cores, _MOST_COMPILERS), "recurra-compile") as pool:
+        with triton.AsyncCompileMode(pool, ignore_errors=True), _collecting() as collected:
+            yield
+        for compiled in collected:
+            pool.submit(_build_stub, compiled)
+
+
+def _build_stub(compiled: Any) -> None:
+    """Before it loads a binary, Triton 3.6 builds a launcher for it with the C compiler."""
+    compiled = _finished(compiled)
+    driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
 class _AbsentCard:

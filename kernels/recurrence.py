@@ -9,13 +9,26 @@ from torch import Tensor
 
 from recurra._spec.recurrence import Extras, Result, Spec
 
-from . import strategies, tuning
+from . import plans, strategies, tuning
 from .layer import Layer
+
+# Up to this width a resident program's whole product is a few hundred cycles of its tensor cores,
+# which is less than one exchange through global memory.
+_NARROW = 64
 
 
 def legal_strategies(spec: Spec, batch: int, dtype: torch.dtype, device: torch.device) -> list[str]:
     """The likelier to be fastest first."""
     return [*tuning.persistent_plans(spec, batch, dtype, device), "stepwise"]
+
+
+def outclassed(spec: Spec, batch: int, dtype: torch.dtype, device: torch.device) -> list[str]:
+    """The legal strategies that cannot be faster than an earlier one."""
+    found = tuning.persistent_plans(spec, batch, dtype, device)
+    if "resident" in found and found["resident"].units <= _NARROW:
+        return [*list(found)[1:], "stepwise"]
+    # A launch costs more than a barrier, and reads the weights again.
+    return ["stepwise"] if any(plans.turns(plan, batch) == 1 for plan in found.values()) else []
 
 
 def forward(

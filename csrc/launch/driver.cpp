@@ -83,7 +83,7 @@ CurrentContext::CurrentContext(void* context) {
 }
 
 CurrentContext::~CurrentContext() {
-  if (previous_) driver().set_context(previous_);
+  if (previous_) driver().set_context(*previous_);
 }
 
 void launch(const Binary& binary, const Grid& grid, void** parameters, void* stream) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 namespace recurra::launch {
 
@@ -25,7 +26,7 @@ class CurrentContext {
   CurrentContext& operator=(const CurrentContext&) = delete;
 
  private:
-  void* previous_ = nullptr;
+  std::optional<void*> previous_;  // if it was another; null for none
 };
 
 // The context that Triton loads into: the current one, or else the device's primary one.

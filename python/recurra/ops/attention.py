@@ -88,10 +88,10 @@ def _run(options: Options, tensors: tuple[Any, ...], owner: object) -> Results:
     route = routing.choose(inputs, inputs.query)
     may_hand_over = not (route.forced or route.reason) and sdpa.can_run(options, inputs)
     if route.backend == "triton" and not routing.is_captured():
-        if not Attention(options, False).is_empty(inputs):
-            route = choice.trials("attention").choose(
-                route, options, inputs, needs_gradient(inputs), may_hand_over
-            )
+        call = Attention(options, keeps_scores(options, inputs, inputs.query.is_cuda))
+        if not call.is_empty(inputs):
+            needs = routing.each_needs_gradient(inputs)
+            route = choice.trials("attention").choose(route, call, inputs, needs, may_hand_over)
             _remember(route, options, inputs, tensors)
     elif may_hand_over and sdpa.is_faster(inputs):
         route = Route("sdpa")

@@ -44,9 +44,10 @@ class Attention(Call):
         return *grads, None, None, None
 
     def refine(self, route: Route, tensors: Tensors, train: bool) -> Route:
-        chosen: Route = choice.trials("attention").choose(
-            route, self.options, Inputs(*tensors), train, False
-        )
+        return self.refine_for(route, tensors, [train and t is not None for t in tensors])
+
+    def refine_for(self, route: Route, tensors: Tensors, needs: Sequence[bool]) -> Route:
+        chosen: Route = choice.trials("attention").choose(route, self, Inputs(*tensors), needs)
         return chosen
 
     def arguments(self, tensors: Tensors) -> Sequence[Any]:

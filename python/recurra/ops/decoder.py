@@ -41,7 +41,7 @@ def _run(call: Loop, tensors: Tensors, owner: object) -> Tensors:
         return differentiable.run(Route("op"), call, tensors)
     route = routing.choose(tensors, tensors[0])
     if route.backend == "triton" and not (routing.is_captured() or call.is_empty(tensors)):
-        route = call.refine(route, tensors, routing.needs_gradient(tensors))
+        route = call.refine_for(route, tensors, routing.each_needs_gradient(tensors))
     routing.announce(owner, route)
     return differentiable.run(route, call, tensors)
 
@@ -119,7 +119,10 @@ class Loop(Call):
         return [g.to(dtype).contiguous() if needs[i] else None for i, g in enumerate(grads)]
 
     def refine(self, route: Route, tensors: Tensors, train: bool) -> Route:
-        chosen: Route = choice.trials("decoder").choose(route, self._decoding(tensors), train)
+        return self.refine_for(route, tensors, [train and t is not None for t in tensors])
+
+    def refine_for(self, route: Route, tensors: Tensors, needs: Sequence[bool]) -> Route:
+        chosen: Route = choice.trials("decoder").choose(route, self._decoding(tensors), needs)
         return chosen
 
     def arguments(self, tensors: Tensors) -> Sequence[Any]:

@@ -60,6 +60,10 @@ class Call:
         """From a GPU backend as a whole to the fastest kernel that is right on this card."""
         raise NotImplementedError
 
+    def refine_for(self, route: Route, tensors: Tensors, needs: Sequence[bool]) -> Route:
+        """The same, for a family whose binaries depend on which gradients are needed."""
+        return route
+
     def arguments(self, tensors: Tensors) -> Sequence[Any]:
         raise NotImplementedError
 

@@ -111,6 +111,8 @@ def _backward(
             raise RuntimeError(f"incoming[{index}] is not a gradient of that result")
     if call.is_empty(tensors) or all(grad is None for grad in incoming):
         return [g.zero_() for g in _backward_fake(kind, reserve, incoming, needs, *arguments)]
+    if route.backend == "triton":  # so far it was taken that every gradient is needed
+        route = call.refine_for(route._replace(keeps_reserve=True), tensors, needs)
     if route.backend == "reference":
         return _backward_on_reference(call, tensors, incoming, needs)
     found = call.backward(route, tensors, reserve, incoming, needs)

@@ -122,7 +122,8 @@ def _run(
     if packed is not None:
         h, c, extras = _sorted(spec, packed, h, c, extras)
     elif unbatched:
-        x, h, c = (t if t is None else t.unsqueeze(-2) for t in (x, h, c))
+        x = x.unsqueeze(-2)
+        h, c = (t if t is None else t.unsqueeze(-2) for t in (h, c))
     elif transposed:
         x = x.transpose(0, 1)
     if spec.batch_first:

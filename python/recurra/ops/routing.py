@@ -118,6 +118,10 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
     return False
 
 
+def each_needs_gradient(tensors: Sequence[Tensor | None]) -> list[bool]:
+    return [needs_gradient([tensor]) for tensor in tensors]
+
+
 def is_captured() -> bool:
     """Whether something records or intercepts ops, so that it must see the registered one."""
     return (

@@ -2,6 +2,7 @@
 
 picking.py     the fastest right candidate for a call, or the fixed rule
 measuring.py   checks and times the candidates of a shape class
+notice.py      says once that it is tuning
 store.py       keeps what was measured, in memory and on disk
 the others     each family's shape classes, candidates and samples
 """

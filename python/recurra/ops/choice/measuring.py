@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from recurra.kernels.launch import compile_side_by_side
 from recurra.native import cuda
 from recurra.ops.choice.store import Record
 from recurra.ops.differentiable import Tensors
@@ -27,6 +29,8 @@ _ALLOWED = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 3e-2, torch
 _ALLOWED_IN_TF32 = _ALLOWED[torch.float16]
 # Calls in a row overlap their launches with the device's work, as they do in a model.
 _ROUNDS, _CALLS, _ENOUGH_SECONDS = 3, 4, 0.03
+# In one of a timed sample's tensors. A training pass has about twenty such, which is 700 MB.
+_MOST_NUMBERS = 1 << 23
 
 
 class Numbers:
@@ -46,10 +50,11 @@ class Numbers:
 
 @dataclass(frozen=True)
 class Trial:
-    """A shape class: what decides which candidate is fastest, but for the sequences' length."""
+    """A shape class: all that decides which binaries run and which candidate is fastest, but for
+    the sequences' length."""
 
     has_strategies: ClassVar[bool] = False
-    # The length that is checked and timed, and the bounds of the other one that is timed.
+    # The length that is checked and timed, and the bounds of the longest that is timed.
     SHORT: ClassVar[int]
     LONG: ClassVar[tuple[int, int]]
 
@@ -61,12 +66,34 @@ class Trial:
         """In the order of the fixed rule."""
         raise NotImplementedError
 
+    def stand_ins(self, device: torch.device) -> set[str]:
+        """The candidates that cannot win while another of recurra's kernels is right."""
+        return set()
+
+    def numbers_per_length(self) -> int:
+        """What a typical tensor of a sample grows by."""
+        return 1
+
+    def timed_lengths(self) -> list[int]:
+        """At the longest the card's time should exceed the host's, and so give the slope."""
+        least, most = self.LONG
+        longest = min(max(_MOST_NUMBERS // self.numbers_per_length(), least), most)
+        return sorted({self.SHORT, max(longest // 8, self.SHORT), longest})
+
+    def checked_samples(self, numbers: Numbers) -> list[Tensors]:
+        """Together they launch every binary that a call of this class can."""
+        return [self.sample(numbers, self.SHORT, True)[0]]
+
     def sample(self, numbers: Numbers, length: int, checked: bool) -> tuple[Tensors, int]:
         """A call's tensors, of which those that have a gradient want one; and the call's work."""
         raise NotImplementedError
 
     def run(self, route: Route, tensors: Tensors) -> Tensors:
         raise NotImplementedError
+
+    def differentiated(self, tensors: Tensors, results: Tensors) -> Tensors:
+        """The results that are given a gradient."""
+        return results
 
     def route(self, name: str, forced: bool = False) -> Route:
         backend = "cuda" if name in cuda.STRATEGIES else "triton"
@@ -80,13 +107,15 @@ def _passes(trial: Trial, route: Route, tensors: Tensors) -> Callable[[], Tensor
 
     def run() -> Tensors:
         with torch.set_grad_enabled(trial.train):
-            results = [part for part in trial.run(route, tensors) if part is not None]
+            given = trial.run(route, tensors)
+        results = [part for part in given if part is not None]
         if not trial.train:
             return results
+        ends = [t for t in trial.differentiated(tensors, given) if getattr(t, "requires_grad", 0)]
         if not incoming:
             numbers = Numbers(results[0].device, trial.dtype)
-            incoming.extend(numbers.uniform(*part.shape).to(part.dtype) for part in results)
-        return *results, *torch.autograd.grad(results, wanted, incoming, materialize_grads=True)
+            incoming.extend(numbers.uniform(*part.shape).to(part.dtype) for part in ends)
+        return *results, *torch.autograd.grad(ends, wanted, incoming, materialize_grads=True)
 
     return run
 
@@ -126,44 +155,46 @@ def seconds(trial: Trial, route: Route, tensors: Tensors, work: int) -> float:
     return least
 
 
-def _line(points: Sequence[tuple[int, float]]) -> list[float]:
-    """[seconds at no work, seconds for each unit of work]"""
-    (little, quick), (much, slow) = points
-    slope = max(slow - quick, 0) / max(much - little, 1)
-    return [slow - slope * much, slope]
+def _compile(trial: Trial, names: Sequence[str], samples: Sequence[Tensors]) -> None:
+    """A dry run finds the binaries. What fails here fails again when it is checked."""
+    routes = [route for route in map(trial.route, names) if route.backend == "triton"]
+    if routes:
+        with compile_side_by_side():
+            for route, tensors in product(routes, samples):
+                with suppress(Exception):
+                    _passes(trial, route, tensors)()
 
 
-def measure(trial: Trial, device: torch.device, length: int) -> tuple[Record, bool]:
-    """Gives the record, and whether it would be the same another day.
+def _entry(
+    trial: Trial, name: str, checks: Sequence[tuple[Tensors, Tensors]], timed: Sequence[Any]
+) -> str | list[list[float]]:
+    route = trial.route(name)
+    for tensors, truth in () if name in TORCH else checks:
+        if fault := _fault(trial, _passes(trial, route, tensors)(), truth):
+            return fault
+    return [[work, seconds(trial, route, tensors, work)] for tensors, work in timed]
 
-    Two lengths give each candidate a line, so that a call of any length can be predicted.
-    """
-    record: Record = {}
-    names, lasting = trial.candidates(device), True
-    low, high = trial.LONG
+
+def measure(trial: Trial, device: torch.device, names: Sequence[str]) -> tuple[Record, bool]:
+    """Gives those candidates' record, and whether it would be the same another day."""
+    record: Record = {name: [] for name in names}
     try:
         numbers = Numbers(device, trial.dtype)
-        checked = trial.sample(numbers, trial.SHORT, True)[0]
-        truth = _passes(trial, Route("reference"), list(map(_widened, checked)))()
-        lengths = (trial.SHORT, min(max(length, low), high)) if len(names) > 1 else ()
-        samples = [trial.sample(numbers, n, False) for n in lengths]
+        samples = trial.checked_samples(numbers) if set(names) - set(TORCH) else []
+        exact = (_passes(trial, Route("reference"), list(map(_widened, t)))() for t in samples)
+        checks = list(zip(samples, exact, strict=True))
+        lengths = trial.timed_lengths() if len(trial.candidates(device)) > 1 else []
+        timed = {own[1]: own for own in (trial.sample(numbers, n, False) for n in lengths)}
     except torch.OutOfMemoryError:
-        return {}, False
+        return record, False
 
+    _compile(trial, names, samples)
+    lasting = True
     for name in names:
-        route = trial.route(name)
         try:
-            if name not in TORCH and (
-                fault := _fault(trial, _passes(trial, route, checked)(), truth)
-            ):
-                record[name] = fault
-                continue
-            points = [(work, seconds(trial, route, t, work)) for t, work in samples]
-            record[name] = _line(points) if points else [0.0, 0.0]
+            record[name] = _entry(trial, name, checks, list(timed.values()))
         except Exception as error:  # a compiler or a driver may fail in any way
             lasting = False
-            if name in TORCH or isinstance(error, torch.OutOfMemoryError):
-                record[name] = [math.inf, 0.0]
-            else:
+            if name not in TORCH and not isinstance(error, torch.OutOfMemoryError):
                 record[name] = f"{type(error).__name__}: {str(error).strip()[-300:]}"
     return record, lasting

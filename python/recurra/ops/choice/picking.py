@@ -5,18 +5,22 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
 from threading import Lock
 
 import torch
 
 from recurra.ops import routing
 from recurra.ops.apart import run_apart
-from recurra.ops.choice import measuring, store
+from recurra.ops.choice import measuring, notice, store
 from recurra.ops.choice.measuring import Trial
 from recurra.ops.routing import Route
 
 # Two measurements at a time would spoil each other.
 _measuring = Lock()
+# The classes whose measurement met a fault that may pass, such as a lack of memory.
+_transient: set[Trial] = set()
 _warned: set[tuple[type, str]] = set()
 
 
@@ -29,17 +33,43 @@ def is_measured_on(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _record(trial: Trial, device: torch.device, length: int) -> store.Record:
-    """Empty where nothing has been measured, and nothing may be now."""
-    record = store.recall(trial, device)
-    if record is None and not is_capturing(device):
-        with _measuring:
-            if (record := store.recall(trial, device)) is None:
-                record, lasting = run_apart(
-                    lambda: measuring.measure(trial, device, length), device
-                )
-                store.keep(trial, device, record, lasting)
-    return record or {}
+def _contenders(
+    trial: Trial, device: torch.device, allowed: Sequence[str], record: store.Record
+) -> list[str]:
+    """Those that could win. A stand-in is not even compiled until the kernels before it fail."""
+    stand_ins = trial.stand_ins(device)
+    first = [name for name in allowed if name not in stand_ins]
+    ours = (name for name in first if name not in measuring.TORCH)
+    return list(allowed) if all(isinstance(record.get(name), str) for name in ours) else first
+
+
+def _record(trial: Trial, device: torch.device, allowed: Sequence[str]) -> store.Record:
+    """With an entry for each contender, unless nothing may be measured now."""
+
+    def look() -> tuple[store.Record, list[str]]:
+        record = store.recall(trial, device) or {}
+        return record, [n for n in _contenders(trial, device, allowed, record) if n not in record]
+
+    record, missing = look()
+    if not missing or is_capturing(device):
+        return record
+    with _measuring, notice.if_slow():
+        record, missing = look()
+        while missing:
+            more, lasting = run_apart(partial(measuring.measure, trial, device, missing), device)
+            if not lasting:
+                _transient.add(trial)
+            store.keep(trial, device, record | more, trial not in _transient)
+            record, missing = look()
+    return record
+
+
+def _predicted(points: Sequence[Sequence[float]], work: int) -> float:
+    """By straight lines between the times that were measured, the last of which goes on."""
+    for (little, quick), (much, slow) in pairwise(points):
+        if work <= much or much == points[-1][0]:
+            return quick + max(slow - quick, 0) * max(work - little, 0) / max(much - little, 1)
+    return points[0][1]
 
 
 def _warn(trial: Trial, name: str, fault: str) -> None:
@@ -54,7 +84,7 @@ def pick(
 ) -> Route:
     """`allowed` names the candidates that can run this call, in the order of the fixed rule.
 
-    `length` is that of the call's sequences, and `work` what its time grows with.
+    `work` is what its time grows with.
     """
     if route.keeps_reserve:
         allowed = [name for name in allowed if name not in measuring.TORCH]
@@ -68,7 +98,7 @@ def pick(
         return trial.route(allowed[0], route.forced)
     # Times differ from run to run, so they must not decide which sums are taken.
     fixed = torch.are_deterministic_algorithms_enabled()
-    record = (store.recall(trial, device) or {}) if fixed else _record(trial, device, length)
+    record = (store.recall(trial, device) or {}) if fixed else _record(trial, device, allowed)
 
     right = []
     for name in allowed:
@@ -81,6 +111,7 @@ def pick(
         if route.forced:
             raise routing.refusal(route.backend, reason)
         return Route("reference", reason)
-    times = {n: t[0] + t[1] * work for n in right if isinstance(t := record.get(n), list)}
+    timed = ((name, record.get(name)) for name in _contenders(trial, device, allowed, record))
+    times = {name: _predicted(t, work) for name, t in timed if t and isinstance(t, list)}
     best = right[0] if fixed or not times else min(times, key=times.__getitem__)
     return trial.route(best, route.forced)

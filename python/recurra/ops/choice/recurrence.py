@@ -43,6 +43,18 @@ class Stack(Trial):
             return ours
         return [*ours[:-1], "stock", ours[-1]]  # a launch for each step cannot beat cuDNN
 
+    def stand_ins(self, device: torch.device) -> set[str]:
+        return set(kernels.outclassed(self.spec, self.batch, self.dtype, device))
+
+    def numbers_per_length(self) -> int:
+        spec = self.spec
+        return self.batch * max(spec.layers * spec.directions * spec.hidden_size, spec.input_size)
+
+    def checked_samples(self, numbers: Numbers) -> list[Tensors]:
+        """The second has no first state, for which the same binaries are given null pointers."""
+        (whole,) = super().checked_samples(numbers)
+        return [whole, (whole[0], None, None, *whole[3:])]
+
     def _weights(self, numbers: Numbers) -> list[Tensor]:
         """In one block, as a module on a GPU has them for cuDNN."""
         spec, weights = self.spec, []
@@ -97,6 +109,10 @@ class Stack(Trial):
         )
         tensors = [t if t is None else t.requires_grad_(self.train) for t in tensors]
         return (*tensors, *extras), 1 if spec.single_step else length
+
+    def differentiated(self, tensors: Tensors, results: Tensors) -> Tensors:
+        """Without a first state, h_n alone: the other gradients are then null pointers too."""
+        return results if tensors[1] is not None else results[1:2]
 
     def run(self, route: Route, tensors: Tensors) -> Tensors:
         x, h0, c0, weights, extras = parts = layer.grouped(tensors)

@@ -22,8 +22,8 @@ import torch
 from recurra.kernels import defaults, launcher
 from recurra.native import cuda
 
-# For each candidate, what is wrong with it, or [seconds at no work, seconds for each unit of work].
-Record = dict[str, str | list[float]]
+# For each candidate, what is wrong with it, or its [work, seconds] at lengths that rise.
+Record = dict[str, str | list[list[float]]]
 
 _known: dict[tuple[Hashable, torch.device, str], Record] = {}
 
@@ -60,10 +60,13 @@ def _place(trial: Hashable, device: torch.device) -> tuple[Path, str]:
     return folder() / "choices" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json", key
 
 
+def _is_point(point: Any) -> bool:
+    is_pair = isinstance(point, list) and len(point) == 2
+    return is_pair and all(isinstance(n, int | float) and math.isfinite(n) for n in point)
+
+
 def _is_entry(entry: Any) -> bool:
-    if isinstance(entry, list) and len(entry) == 2:
-        return all(isinstance(number, float) and math.isfinite(number) for number in entry)
-    return isinstance(entry, str)
+    return all(map(_is_point, entry)) if isinstance(entry, list) else isinstance(entry, str)
 
 
 def recall(trial: Hashable, device: torch.device) -> Record | None:
