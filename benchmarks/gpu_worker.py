@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from recurra.kernels import defaults
 
-from recurra._bench.contenders import COMPILED, COPY, RECURRA, TORCH, Row
-from recurra._bench.measure import measure
+from recurra._bench import headline, sweep
+from recurra._bench.contenders import Row
+from recurra._bench.measure import measure as measure_row
 from recurra._bench.rows import ROWS
 from recurra._check import cuda_cases
 from recurra._check.attention_cases import AttentionCase
@@ -30,16 +34,56 @@ REHEARSAL = "--rehearse" in sys.argv
 DEVICE = torch.device("cpu") if REHEARSAL else torch.device("cuda", 0)
 # Of timing a row.
 SECONDS = 0.001 if REHEARSAL else 0.5
+# A report may be resumed beside another CPU, and its builds are still under way.
+_HOST = ("cpu", "threads")
+_BUILT = ("instruction_set", "cuda_kernels")
 
 
-def all_rows() -> dict[str, tuple[Row, torch.dtype]]:
+class Job(NamedTuple):
+    warm: Callable[[], object]  # compiles what it needs
+    measure: Callable[[], dict[str, Any]]  # gives its entry in the report
+
+
+def sized(row: Row) -> Row:
+    return row.tiny() if REHEARSAL else row
+
+
+def _by_key(rows: Sequence[Row]) -> dict[str, tuple[Row, torch.device, torch.dtype]]:
     return {
         f"{row.name}: {row.describe()}, B {row.batch}, {row.mode}, {str(dtype)[6:]}": (
-            row.tiny() if REHEARSAL else row,
+            sized(row),
+            DEVICE,
             dtype,
         )
-        for row in ROWS
+        for row in rows
         for dtype in row.gpu_dtypes
+    }
+
+
+def _entry(
+    function: Any, row: Row, device: torch.device, dtype: torch.dtype, seconds: float
+) -> Any:
+    return function(row, device, dtype, seconds) | {"dtype": str(dtype)[6:]}
+
+
+def jobs(part: str) -> dict[str, Job]:
+    if part == "sweep":
+        tried = [own._replace(rows=tuple(map(sized, own.rows))) for own in sweep.candidates()]
+        return {
+            own.key: Job(
+                partial(sweep.warm, own, DEVICE), partial(sweep.measure, own, DEVICE, SECONDS)
+            )
+            for own in tried
+        }
+    if part == "headline":
+        return {
+            key: Job(partial(headline.warm, *own), partial(_entry, headline.measure, *own, SECONDS))
+            for key, own in _by_key(headline.ROWS).items()
+        }
+    full = partial(measure_row, weigh=False, compile=not REHEARSAL, full=True)
+    return {
+        key: Job(partial(_entry, full, *own, 1e-6), partial(_entry, full, *own, SECONDS))
+        for key, own in _by_key(ROWS).items()
     }
 
 
@@ -52,29 +96,57 @@ def describe(path: str) -> None:
         machine |= {"card": card.name, "capability": f"sm_{card.major}{card.minor}"}
         machine |= {"multiprocessors": card.multi_processor_count}
         machine |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
-    Path(path).write_text(json.dumps({"machine": machine, "keys": list(all_rows())}))
+    found = {
+        "machine": {name: own for name, own in machine.items() if name not in (*_HOST, *_BUILT)},
+        "host": {name: machine[name] for name in _HOST},
+        "defaults": defaults.digest,
+        "keys": {part: list(jobs(part)) for part in ("headline", "time", "sweep")},
+    }
+    Path(path).write_text(json.dumps(found))
 
 
-def entry_of(key: str, seconds: float) -> dict[str, Any]:
-    row, dtype = all_rows()[key]
-    with backend("triton") if REHEARSAL else contextlib.nullcontext():
-        entry = measure(row, DEVICE, dtype, seconds, False, not REHEARSAL, full=True)
+def _settle() -> None:
     if not REHEARSAL:
         torch.cuda.synchronize()  # a fault ends this process, and so cannot spoil the next row
         torch.cuda.empty_cache()
-    return entry | {"dtype": str(dtype)[6:]}
 
 
-def warm(*keys: str) -> None:
+def warm(part: str, *keys: str) -> None:
+    every, failures = jobs(part), 0
     for key in keys:
-        print(key, entry_of(key, 1e-6).get("error", ""))
+        print(key)
+        try:
+            every[key].warm()
+        except Exception:  # the measurement will meet it again, and report it
+            traceback.print_exc()
+            failures += 1
+        _settle()
+    if failures:
+        sys.exit(f"{failures} of {len(keys)} failed")
 
 
-def time(path: str, *keys: str) -> None:
+def measure(part: str, path: str, *keys: str) -> None:
+    every = jobs(part)
     for key in keys:
-        line = json.dumps(entry_of(key, SECONDS))
+        entry = every[key].measure()
+        print(key, entry.get("error", ""), entry.get("rejected", ""))
+        _settle()
         with Path(path).open("a") as file:
-            file.write(line + "\n")
+            file.write(json.dumps(entry) + "\n")
+
+
+def conclude(report: str, path: str) -> None:
+    """Writes the defaults that the sweep has found so far."""
+    measured = json.loads(Path(report).read_text())["sweep"]
+    Path(path).write_text(defaults.as_text(sweep.improved(measured, DEVICE)))
+    lines = [
+        [own["entry"], json.dumps(own["settings"]), f"{own['gain']:.2f}x"]
+        for own in reversed(sweep.winners(measured))
+    ]
+    print(format_table(["entry", "settings", "gain"], lines, right=(2,)))
+    timed = sum("gain" in own for own in measured.values())
+    print(f"{timed} of {len(measured)} candidates were right and timed.")
+    print(f"To adopt the winners, copy {path} to kernels/defaults.json.")
 
 
 def exercise() -> None:
@@ -99,39 +171,18 @@ def exercise() -> None:
             sys.exit(f"{case} on {name or 'Triton'} is not finite")
 
 
-def show(path: str) -> None:
-    report = json.loads(Path(path).read_text())
-    lines = []
-    ratios: dict[str, list[float]] = {}
-    for key, entry in report["rows"].items():
-        ms = entry.get("ms", {})
-        others = [
-            f"{name} {time / ms[RECURRA]:.2f}x" for name, time in ms.items() if name != RECURRA
-        ]
-        others += [f"{name} FAILED" for name in entry.get("failed", ())]
-        ran = entry.get("strategy") or entry.get("backend", "")
-        lines.append([key, f"{ms[RECURRA]:.3f}" if ms else "FAILED", ran, ", ".join(others)])
-        for peer in {TORCH, COMPILED, COPY} & ms.keys():
-            name = f"{entry['family']}, {entry['dtype']}, {peer}"
-            ratios.setdefault(name, []).append(ms[peer] / ms[RECURRA])
-    if report["machine"]["rehearsal"]:
-        print("A rehearsal on the interpreter: these times say nothing of a GPU.")
-    print(format_table(["row", "ms", "ran on", "others' time over that"], lines, right=(1,)))
-    for name, own in sorted(ratios.items()):
-        print(f"{name}: geometric mean {geometric_mean(own):.2f}x over {len(own)} rows")
-
-
 def main() -> None:
     name, *arguments = (word for word in sys.argv[1:] if word != "--rehearse")
     with contextlib.ExitStack() as stack:
-        if REHEARSAL and name not in ("describe", "show"):
+        if REHEARSAL and name not in ("describe", "conclude"):
             sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
             from interpreter import checked_interpreter
 
             stack.enter_context(checked_interpreter())
             stack.enter_context(without_tf32())  # which the CPU peers would not share
+            stack.enter_context(backend("triton"))
         parts: dict[str, Any] = {
-            part.__name__: part for part in (describe, warm, time, exercise, show)
+            part.__name__: part for part in (describe, warm, measure, conclude, exercise)
         }
         parts[name](*arguments)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,6 +10,27 @@ import torch
 from recurra._bench import memory, timing
 from recurra._bench.contenders import COMPILED, RECURRA, TORCH, DisagreementError, Row
 from recurra.ops.routing import observe
+
+
+def labels(row: Row) -> dict[str, Any]:
+    """The start of its entry."""
+    return {
+        "name": row.name,
+        "family": row.family,
+        "layer": row.describe(),
+        "steps": row.steps,
+        "batch": row.batch,
+        "mode": row.mode,
+        "ms": {},
+    }
+
+
+def noting_route(entry: dict[str, Any]) -> AbstractContextManager[None]:
+    return observe(
+        lambda _, route: entry.update(
+            backend=route.backend, **({"strategy": route.strategy} if route.strategy else {})
+        )
+    )
 
 
 def measure(
@@ -24,26 +46,13 @@ def measure(
 
     `full` adds each Triton strategy and the rarer peers; those that fail are listed in "failed".
     """
-    entry: dict[str, Any] = {
-        "name": row.name,
-        "family": row.family,
-        "layer": row.describe(),
-        "steps": row.steps,
-        "batch": row.batch,
-        "mode": row.mode,
-        "ms": {},
-    }
+    entry = labels(row)
     try:
         workload = row.workload(device, dtype)
         names = [name for name in workload.names() if compile or name != COMPILED]
         contenders = {name: workload.contender(name) for name in names}
         with torch.set_grad_enabled(row.train):
-            with observe(
-                lambda _, route: entry.update(
-                    backend=route.backend,
-                    **({"strategy": route.strategy} if route.strategy else {}),
-                )
-            ):
+            with noting_route(entry):
                 contenders[RECURRA].call()
             workload.check(contenders)
             for name in workload.more_names() if full else ():
@@ -54,9 +63,7 @@ def measure(
                     contenders |= more
                 except Exception as error:  # a compiler or another package may fail in any way
                     entry.setdefault("failed", {})[name] = f"{type(error).__name__}: {error}"[-500:]
-            calls = {name: timing.finished(c.call, device) for name, c in contenders.items()}
-            times = timing.median_times(calls, seconds, device.type == "cpu")
-        entry["ms"] = {name: 1e3 * time for name, time in times.items()}
+            entry["ms"] = timing.milliseconds(contenders, device, seconds)
         if weigh:
             entry["peak_mb"] = {
                 name: memory.peak_bytes(row, name, device, dtype) / 1e6

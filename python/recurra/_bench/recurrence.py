@@ -134,6 +134,10 @@ class RecurrentWorkload(Workload):
     def more_names(self) -> list[str]:
         return [*self.strategies(), *gpu_peers.names(self.row, self.device)]
 
+    def module_of(self, name: str) -> torch.nn.Module:
+        """A shallow copy shares the parameters."""
+        return recurra.convert(copy.copy(self.module)) if name == RECURRA else self.module
+
     def contender(self, name: str) -> Contender:
         if name in gpu_peers.NAMES:
             return gpu_peers.contender(name, self)
@@ -143,10 +147,7 @@ class RecurrentWorkload(Workload):
             call = onnx_call(self.row, self.module, leaves(self.arguments))
             return Contender(call, lambda arrays: [torch.from_numpy(a) for a in arrays])
 
-        module = self.module
-        if name == RECURRA:
-            module = recurra.convert(copy.copy(module))  # a shallow copy shares the parameters
-        x, state = self.arguments
+        module, (x, state) = self.module_of(name), self.arguments
         wanted = [leaves(x)[0], *module.parameters()]
         return self.passes(lambda: module(x, state), wanted, self.incoming)
 

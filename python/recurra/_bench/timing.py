@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from recurra._bench.contenders import Contender
+
 ROUNDS, FEWEST_ROUNDS = 5, 3  # the latter where single calls outlast a burst
 # Idle OpenMP and ONNX Runtime workers spin for a while, and would slow the next contender.
 _SETTLE_SECONDS = 0.05
@@ -52,3 +54,11 @@ def median_times(
             times = _burst(call, share)
             medians[name].append(statistics.median(times[(len(times) + 1) // 3 :]))
     return {name: statistics.median(values) for name, values in medians.items()}
+
+
+def milliseconds(
+    contenders: Mapping[str, Contender], device: torch.device, seconds: float
+) -> dict[str, float]:
+    calls = {name: finished(contender.call, device) for name, contender in contenders.items()}
+    times = median_times(calls, seconds, device.type == "cpu")
+    return {name: 1e3 * each for name, each in times.items()}

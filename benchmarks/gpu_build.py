@@ -1,0 +1,47 @@
+"""Installs recurra into a folder piece by piece, so that work can begin before all is built.
+
+The Python files are copied at once. As a script, `gpu_build.py NAME SITE` builds one extension.
+"""
+
+from __future__ import annotations
+
+import runpy
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+from gpu_processes import ROOT
+
+LAUNCHER, CUDA, CPU = "driver", "cuda", "cpu"
+# For each extension: its package, and its builder in csrc/build.py.
+EXTENSIONS = {
+    LAUNCHER: ("kernels", "build_launcher"),
+    CUDA: ("native", "build_cuda_extension"),
+    CPU: ("native", "build_extension"),
+}
+NO_TOOLCHAIN = 3  # an exit status
+
+
+def copy_python(site: Path) -> None:
+    shutil.rmtree(site, ignore_errors=True)
+    built = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(ROOT / "python" / "recurra", site / "recurra", ignore=built)
+    shutil.copytree(ROOT / "kernels", site / "recurra" / "kernels", ignore=built)
+
+
+def main(name: str, site: Path) -> int:
+    build, (package, builder) = runpy.run_path(str(ROOT / "csrc" / "build.py")), EXTENSIONS[name]
+    folder = ROOT / "build" / f"{name}-{sys.implementation.cache_tag}"  # the objects of setup.py
+    draft = site / f"_{name}{sysconfig.get_config_var('EXT_SUFFIX')}"
+    try:
+        build[builder](folder, draft)
+    except build["ToolchainError"] as error:
+        print(error)
+        return NO_TOOLCHAIN
+    draft.replace(site / "recurra" / package / draft.name)  # nobody may import half a file
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1], Path(sys.argv[2])))
