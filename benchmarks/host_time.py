@@ -44,7 +44,7 @@ Timed = tuple[Callable[[], AbstractContextManager[Any]], Callable[[], Any]]
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _bare(source: Any, target: Any, number: Any) -> None:
+def _bare(source: tl.tensor, target: tl.tensor, number: tl.tensor) -> None:
     tl.store(target, tl.load(source) + number)
 
 
@@ -101,7 +101,7 @@ def _calls() -> dict[Any, Timed]:
 def host_seconds() -> dict[str, float]:
     """CPU tensors take the route of CUDA ones on an H100, and no kernel runs."""
     _stand_in("bare")
-    os.environ["RECURRA_TUNE"] = "0"
+    os.environ.update(RECURRA_TUNE="0", TRITON_DEFAULT_FP_FUSION="1")
     torch.set_num_threads(1)
     with (
         patch.object(routing, "why_unavailable", lambda name, device: ""),
