@@ -14,12 +14,21 @@ check: build
 	$(BIN)/recurra check $(ARGS)
 
 # Waiting threads sleep, because the workers together have more threads than there are cores.
-test: build
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-# Every GPU benchmark row's kernels, compiled for three architectures; and a whole cluster.
+# With ARGS, only the tests that they choose.
+test: build $(if $(ARGS),,test-standin)
+	$(PYTEST) $(ARGS)
+
+# A sample of the GPU tests, on the stand-in card.
+test-standin: build
+	$(PYTEST) --standin -m "standin and not slow" $(ARGS)
+
+# Every GPU benchmark row's kernels, compiled for three architectures; a whole cluster; and every
+# recurrent row on the stand-in.
 test-slow: build
-	$(BIN)/pytest -q -m slow -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) -m "slow and not standin" $(ARGS)
+	$(if $(ARGS),,$(PYTEST) --standin -m "slow and standin")
 
 # Without their own requirements, these leave torch as it is.
 test-models: build

@@ -48,6 +48,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--standin", False):
+        if not find_spec("triton"):
+            pytest.exit("the stand-in needs Triton", returncode=0)
         from standin.plugin import Plugin
 
         config.pluginmanager.register(Plugin(config.getoption("--standin-ptxas")), "standin")
@@ -58,12 +60,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "card" in getattr(item, "fixturenames", ()) and "card" not in _parameters(item):
+        if "_standin" in getattr(item, "fixturenames", ()):
             item.add_marker("standin")
-
-
-def _parameters(item):
-    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def pytest_runtest_setup(item):
@@ -72,10 +70,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def card(request):
+def _standin(request):
+    return request.config.pluginmanager.get_plugin("standin") or pytest.skip("needs --standin")
+
+
+@pytest.fixture
+def card(_standin):
     """The stand-in's record of compilations, launches and findings."""
-    plugin = request.config.pluginmanager.get_plugin("standin")
-    return plugin.card if plugin else pytest.skip("needs --standin")
+    return _standin.card
 
 
 @pytest.fixture(autouse=True, scope="session")

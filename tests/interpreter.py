@@ -1,5 +1,5 @@
 """Triton's interpreter, with a check of every address, a right bfloat16, and cooperative launches
-whose programs run at once."""
+whose programs take turns."""
 
 import functools
 import inspect
@@ -47,9 +47,7 @@ def _spans(argument):
 
 @contextmanager
 def checked_interpreter():
-    schedule = Schedule(
-        0, lambda program: interpreter.interpreter_builder.set_grid_idx(*program, 0)
-    )
+    schedule = Schedule(lambda program: interpreter.interpreter_builder.set_grid_idx(*program, 0))
     atomic = InterpreterBuilder.create_atomic_rmw
     spans, patched, patch_language = [], set(), interpreter._patch_lang
     launch, dot, cast = (
@@ -100,17 +98,18 @@ def checked_interpreter():
 
     def watched_load(self, pointers, mask, *rest):
         check(pointers, mask)
-        schedule.access()
         return load(self, pointers, mask, *rest)
 
     def watched_store(self, pointers, value, mask, *rest):
         check(pointers, mask)
-        schedule.access(changes=True)
         return store(self, pointers, value, mask, *rest)
 
     def watched_atomic(self, operation, pointers, value, mask, *rest):
         check(pointers, mask)
-        schedule.access(waits=not value.data.any(), changes=value.data.any())
+        if value.data.any():
+            schedule.arrive()
+        else:
+            schedule.wait()
         return atomic(self, operation, pointers, value, mask, *rest)
 
     # The interpreter multiplies bfloat16's bits as integers, and truncates where a GPU rounds.

@@ -1,15 +1,14 @@
-"""Runs the programs of a launch at once, in a seeded random order.
+"""Lets the interpreter run programs that wait for each other.
 
-Each program is a thread, and one has the turn at a time. It may lose the turn at any access to
-memory. Some programs are given it much more often than others, so they run as far ahead as the
-kernel's barriers let them.
+Each program is a thread, and keeps the turn until it polls a counter. Races are the business of the
+stand-in card.
 """
 
-import random
 import threading
+from collections import deque
 
-# So many looks at a counter, with nothing stored between them, are a deadlock.
-_PATIENCE = 20_000
+# So many polls, with no arrival between them, are a deadlock.
+_PATIENCE = 2000
 
 
 class Deadlock(Exception):
@@ -21,15 +20,13 @@ class _Abandoned(BaseException):
 
 
 class Schedule:
-    def __init__(self, seed, on_turn):
+    def __init__(self, on_turn):
         """`on_turn(program)` is called whenever one is about to go on."""
-        self.random, self.on_turn = random.Random(seed), on_turn
-        self.turns, self.current, self.error, self.looks = {}, None, None, 0
+        self.on_turn, self.queue = on_turn, deque()  # its first has the turn
 
     def run(self, programs, body):
+        self.queue, self.error, self.polls = deque(programs), None, 0
         self.turns = {program: threading.Semaphore(0) for program in programs}
-        self.shares = {program: self.random.choice([1, 4, 16]) for program in programs}
-        self.restless = self.random.choice([0.02, 0.2, 0.7])
         threads = [
             threading.Thread(target=self._program, args=(p, body), daemon=True) for p in programs
         ]
@@ -38,27 +35,26 @@ class Schedule:
         self._hand_on()
         for thread in threads:
             thread.join()
-        error, self.current, self.error = self.error, None, None
-        if error:
-            raise error
+        if self.error:
+            raise self.error
 
-    def access(self, waits=False, changes=False):
-        """Call before each. A program that `waits` is looking at a counter."""
-        if self.current is None:
+    def arrive(self):
+        self.polls = 0
+
+    def wait(self):
+        if not self.queue:
             return
-        self.looks = 0 if changes else self.looks + waits
-        if self.looks > _PATIENCE:
+        self.polls += 1
+        if self.polls > _PATIENCE:
             raise Deadlock
-        if waits or self.random.random() < self.restless:
-            own = self.current
-            self._hand_on(evenly=waits)
-            self._await(own)
+        own = self.queue[0]
+        self.queue.rotate(-1)
+        self._hand_on()
+        self._await(own)
 
-    def _hand_on(self, evenly=False):
-        if programs := list(self.turns):
-            shares = None if evenly else [self.shares[program] for program in programs]
-            self.current = self.random.choices(programs, shares)[0]
-            self.turns[self.current].release()
+    def _hand_on(self):
+        if self.queue:
+            self.turns[self.queue[0]].release()
 
     def _await(self, program):
         self.turns[program].acquire()
@@ -72,5 +68,5 @@ class Schedule:
             body()
         except BaseException as error:
             self.error = self.error or error
-        del self.turns[program]
+        self.queue.popleft()
         self._hand_on()

@@ -1,4 +1,4 @@
-"""What only a card can show. test_choice.py has the choice of kernel."""
+"""What only a card, or its stand-in, can show. test_choice.py has the choice of kernel."""
 
 import dataclasses
 from contextlib import nullcontext
@@ -37,15 +37,29 @@ if torch.cuda.is_available() and cuda.load()[0]:
     if torch.cuda.get_device_capability() == (9, 0):
         WORK.append((Case("LSTM", 8, 500, 200, 20, bidirectional=True), "cluster"))
         WORK.append((OptionCase("GRU", 8, 130, 30, resets=0.1), "cluster"))
-each_work = pytest.mark.parametrize(("case", "name"), WORK, ids=str)
+each_work = pytest.mark.parametrize(("case", "name"), WORK, ids=str, indirect=["case"])
+
+
+def shortened(case, steps):
+    return dataclasses.replace(case, steps=steps) if getattr(case, "steps", 0) > steps else case
+
+
+@pytest.fixture
+def is_real(pytestconfig):
+    return not pytestconfig.getoption("--standin")
+
+
+@pytest.fixture
+def case(request, is_real):
+    """The stand-in is slow, and sees a race at once."""
+    return request.param if is_real else shortened(request.param, 3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @each_work
 def test_wide_runs_are_accurate(gpu, case, name, dtype):
     """Shorter than the others, because the oracle runs on the CPU."""
-    if getattr(case, "steps", 0) > 12:
-        case = dataclasses.replace(case, steps=12)
+    case = shortened(case, 12)
     with strategy(name):
         assert_accurate(
             oracle(case, dtype), gpu._replace(backend="cuda") if name in cuda.STRATEGIES else gpu
@@ -53,12 +67,13 @@ def test_wide_runs_are_accurate(gpu, case, name, dtype):
 
 
 @each_work
-def test_repeated_runs_and_a_second_stream_give_the_same_bits(gpu, case, name):
+def test_repeated_runs_and_a_second_stream_give_the_same_bits(gpu, case, name, is_real):
     _, ours, arguments = pair(case, "cuda", torch.bfloat16)
-    other, load = torch.cuda.Stream(), torch.ones(4096, 4096, device="cuda")
+    size, repeats = (4096, 10) if is_real else (1, 2)
+    other, load = torch.cuda.Stream(), torch.ones(size, size, device="cuda")
     with strategy(name):
         expected = outcome(ours, arguments)
-        for index in range(10):
+        for index in range(repeats):
             torch.cuda.synchronize()
             load @ load  # keeps the first stream busy, so that a launch on the wrong one shows
             with torch.cuda.stream(other) if index % 2 else nullcontext():

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support import assert_accurate, assert_identical, assert_same, each_case, oracle, outcome, pair
+from support import assert_accurate, assert_same, each_case, oracle, outcome, pair
 
 from recurra._check.cases import Case
 from recurra._check.option_cases import CASES, OptionCase
@@ -12,7 +12,7 @@ from recurra.ops.routing import strategy
 
 pytest.importorskip("triton")
 
-from recurra.kernels import barrier, launch, plans
+from recurra.kernels import launch, plans
 from recurra.kernels.plans import Card, Work, typical_card
 
 H100 = typical_card(90)
@@ -47,52 +47,6 @@ def test_a_group_takes_several_tiles_and_a_width_several_chunks(triton_kernel, m
 def test_a_strategy_that_does_not_cover_a_call_is_refused(triton_kernel):
     _, ours, arguments = pair(Case("LSTM", proj_size=3), triton_kernel.device)
     with strategy("resident"), pytest.raises(RuntimeError, match="resident strategy does not"):
-        ours(*arguments)
-
-
-RACED = Case("GRU", 2, 33, steps=4, batch=1)
-
-
-def test_any_schedule_gives_the_same_bits(interpreter):
-    """Each launch draws a new one."""
-    stock, ours, arguments = pair(RACED)
-    with strategy("cooperative"):
-        first, *others = (outcome(ours, arguments) for _ in range(5))
-    assert_same(first, outcome(stock, arguments))
-    for other in others:
-        assert_identical(other, first)
-
-
-@pytest.mark.parametrize("direction", ["forward", "backward"])
-def test_a_removed_barrier_is_caught(interpreter, monkeypatch, direction):
-    stock, ours, arguments = pair(RACED)
-    expected = outcome(stock, arguments)
-
-    def remove_barrier():
-        monkeypatch.setattr(barrier, "wait", lambda counter, arrivals: None)
-
-    def loss(result):
-        remove_barrier()
-        return sum((part * part.detach().cos()).sum() for part in result)
-
-    if direction == "forward":
-        remove_barrier()
-    with strategy("cooperative"):
-        found = outcome(ours, arguments, loss)
-    if direction == "backward":
-        assert_same(found[:2], expected[:2])
-    with pytest.raises(AssertionError, match="not close"):
-        assert_same(
-            found[:2] if direction == "forward" else found[2:],
-            expected[:2] if direction == "forward" else expected[2:],
-        )
-
-
-def test_a_program_that_never_arrives_is_a_deadlock_and_no_hang(interpreter, monkeypatch):
-    monkeypatch.setattr("schedules._PATIENCE", 100)
-    monkeypatch.setattr(barrier, "arrive", lambda counter: None)
-    _, ours, arguments = pair(RACED)
-    with strategy("cooperative"), pytest.raises(Exception, match="Deadlock"):
         ours(*arguments)
 
 

@@ -1,16 +1,17 @@
 """What only the Triton kernels need; the other files run them too."""
 
-import json
-
 import pytest
 import torch
-from support import TESTS, pair, python
+from support import outcome, pair, python
 
 import recurra
+from recurra._check.attention_cases import AttentionCase
 from recurra._check.cases import Case
 from recurra._check.compare import Oracle
+from recurra._check.mix_cases import MixCase
 from recurra._spec import precision
 from recurra._spec.recurrence import GRU, RNN_RELU, Extras, Spec
+from recurra.ops.routing import strategy
 
 pytest.importorskip("triton")
 
@@ -47,9 +48,30 @@ def test_the_kernels_of_every_benchmark_row_compile_and_fit(architecture):
     assert architecture != "sm_90" or not {row for row in spills if spills[row]}
 
 
-def test_length_and_batch_do_not_recompile():
-    counts = json.loads(python(TESTS / "scripts" / "count_compilations.py").stdout)
-    assert counts == {"recurrence": [4] * 5, "attention": [3] * 5, "mix": [4] * 5}
+def packed_layer(steps, batch):
+    return Case("LSTM", 64, 256, bidirectional=True, state=False, lengths=(steps,) * batch)
+
+
+def attention(steps, batch):
+    sizes = (steps + 15, steps + 1, 16, 16, batch)
+    return AttentionCase("dot", *sizes, heads=2, mask="bk", lengths=(1,) * batch)
+
+
+def mix(steps, batch):
+    return MixCase(sources=2, shape=(batch + 1, steps + 1, 16), norm="token", masked=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [(packed_layer, "cooperative"), (packed_layer, "stepwise"), (attention, ""), (mix, "")],
+)
+def test_length_and_batch_do_not_recompile(gpu, card, case, name):
+    card.executes, seen = False, []
+    for steps, batch in [(2, 8), (1, 1), (15, 16), (16, 3), (33, 32)]:
+        with strategy(name):
+            outcome(*pair(case(steps, batch), "cuda", torch.bfloat16)[1:])
+        seen.append({launch.kernel.hash for launch in card.launches})
+    assert 2 <= len(seen[0]) <= 4 and seen[-1] == seen[0]
 
 
 def test_the_memory_check_catches_a_stray_access(interpreter, monkeypatch):
@@ -65,8 +87,8 @@ def test_the_large_tiles(interpreter):
     assert Oracle.of(case, torch.float16).judge("triton").passed
 
 
-@pytest.mark.parametrize("strategy", ["resident", "cooperative", "stepwise"])
-def test_token_offsets_past_two_to_the_31(interpreter, strategy):
+@pytest.mark.parametrize("name", ["resident", "cooperative", "stepwise"])
+def test_token_offsets_past_two_to_the_31(interpreter, name):
     """One step at the far end of buffers whose other pages are never touched."""
     tokens, spec = 2**27 + 2, Spec(RNN_RELU, 1, 16, bias=False)
     torch.use_deterministic_algorithms(False)  # it would fill them
@@ -76,7 +98,7 @@ def test_token_offsets_past_two_to_the_31(interpreter, strategy):
     own = layer.Layer(spec, torch.ones(1, 1).half(), weights, Extras(torch.tensor([1])), None)
     own.sizes = (1, 1, tokens)
     own.packed_timeline = lambda: (torch.tensor([1]), torch.tensor([tokens - 1]))
-    loop = strategies.named(strategy, own)
+    loop = strategies.named(name, own)
     loop.bounds = ([tokens - 1], [1], [0], [0])
     loop.forward(x_gates, (h, None), output)
     assert torch.equal(output[-1], (x_gates[-1] + 1).relu())

@@ -67,7 +67,7 @@ class _Refused(Exception):
 
 class Card:
     def __init__(self, executes):
-        self.executes = executes
+        self._executes_by_default = executes
         self.compiled: list[Compilation] = []
         self.loaded: list[Kernel] = []
         self.launches: list[Launch] = []
@@ -77,6 +77,7 @@ class Card:
 
     def reset(self):
         """Forgets launches and findings, and starts the same sequence of schedules again."""
+        self.executes = self._executes_by_default
         self.launches.clear()
         self.findings.clear()
         self._failure, self._seeds = None, random.Random(0)

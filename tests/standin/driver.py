@@ -9,6 +9,8 @@ from . import build
 PATH = build.driver()
 # Whoever opens libcuda.so.1 from now on is given this one. PyDLL's calls keep the GIL.
 _library = ctypes.PyDLL(str(PATH), ctypes.RTLD_GLOBAL)
+if not hasattr(ctypes.PyDLL("libcuda.so.1"), "standin_on_launch"):
+    raise RuntimeError("the stand-in must be installed before a real CUDA driver is loaded")
 _library.cuCtxSetCurrent.argtypes = [c_void_p]
 
 

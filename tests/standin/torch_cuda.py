@@ -1,5 +1,6 @@
 """Replaces the parts of torch.cuda that recurra, its tests and Triton use."""
 
+import warnings
 from types import SimpleNamespace
 
 import torch
@@ -42,6 +43,10 @@ class _Generator(torch.Generator, metaclass=_AnyGenerator):
 
 def install_devices():
     """Enough for Triton to compile and launch."""
+    # A torch that was built for CUDA asks its runtime once, and warns that the driver is lacking.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "CUDA initialization")
+        torch.cuda.is_available()
     vars(torch.cuda).update(
         is_available=lambda: True,
         device_count=lambda: driver.DEVICES,

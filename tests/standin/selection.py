@@ -1,0 +1,31 @@
+"""Which tests run on the stand-in. A pattern is searched for in a test's node id."""
+
+# The tests marked `gpu` that CI runs on it, beside those that are marked `standin` or use `card`.
+# Compiling takes most of their time, so they are chosen to share kernels.
+SAMPLE = (
+    # The recurrence: each strategy with every option that it covers, a projection, norms, a cell.
+    r"::test_each_strategy\[gpu-LSTM.*padded_to.*-cooperative",
+    r"::test_cases\[gpu-LSTM.*padded_to=\(2, 0, 3\).*-float16",
+    r"::test_cases\[gpu-LSTM.*proj_size.*joint.*-bfloat16",
+    r"::test_cases\[gpu-GRU.*bidirectional.*lengths.*-float32",
+    r"::test_cases\[gpu-GRUCell.*-float16",
+    # Attention: both scores, many queries and one.
+    r"::test_cases\[gpu-dot.*causal.*-bfloat16",
+    r"::test_cases\[gpu-additive.*window=2.*-float32",
+    r"::test_cases\[gpu-additive\(queries=1, keys=35.*-float16",
+    # The decoder, and the mix.
+    r"::test_cases\[gpu-bahdanau\(\)-bfloat16",
+    r"::test_cases\[gpu-luong.*-float32",
+    r"::test_cases\[gpu-mix\(sources=9.*-bfloat16",
+    r"::test_cases\[gpu-mix.*norm=token.*-float32",
+    # Streams, graphs and devices.
+    r"::test_repeated_runs_and_a_second_stream.*hidden_size=64.*-resident",
+    r"::test_both_passes_replay_in_a_cuda_graph.*hidden_size=64.*-resident",
+    r"::test_a_graph_follows_its_lengths_and_resets\[gpu-stepwise",
+    r"::test_a_device_that_is_not_the_current_one",
+)
+
+# And why.
+NEED_A_REAL_CARD = {
+    r"::test_inductor\[gpu": "the stand-in cannot run Inductor's code",
+}
