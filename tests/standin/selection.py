@@ -27,5 +27,5 @@ SAMPLE = (
 
 # And why.
 NEED_A_REAL_CARD = {
-    r"::test_inductor\[gpu": "the stand-in cannot run Inductor's code",
+    r"::test_inductor.*cuda": "the stand-in cannot run Inductor's code",
 }
