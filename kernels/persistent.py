@@ -164,7 +164,7 @@ def forward_sequence(
             if S.PARTS > 1:
                 arrivals += S.PARTS
                 barrier.wait(counter, arrivals)
-                chunks = held.gather(shared, live, True, C, S)
+                chunks = held.gather(shared, live, 1, True, C, S)[0]
             else:
                 chunks = (entering,)
 
@@ -268,12 +268,14 @@ def backward_sequence(
 
             sums = held.new_sums(C, S)
             for first in tl.static_range(0, C.GATES, S.GATHERED):
-                operands = ()  # type: tl.tuple
-                for gate in tl.static_range(first, min(first + S.GATHERED, C.GATES)):
-                    if S.PARTS > 1:
-                        shared = grads.h_gates + (slot * C.GATES + gate) * C.H
-                        operands += (held.gather(shared, live, False, C, S),)
-                    else:
+                if S.PARTS > 1:
+                    shared = grads.h_gates + (slot * C.GATES + first) * C.H
+                    operands = held.gather(
+                        shared, live, min(S.GATHERED, C.GATES - first), False, C, S
+                    )
+                else:
+                    operands = ()
+                    for gate in tl.static_range(first, min(first + S.GATHERED, C.GATES)):
                         operands += ((held.operand(tl.where(inside, dr[gate], 0), tiles, C),),)
                 for gate in tl.static_range(len(operands)):
                     sums = held.multiply(operands[gate], tiles, first + gate, sums, C)

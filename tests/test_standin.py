@@ -244,6 +244,7 @@ def test_bad_addresses(card, monkeypatch, body, finding):
 def test_bank_conflicts_are_counted(card, monkeypatch, stride, passes):
     launch = run_ptx(card, monkeypatch, f"mul.lo.s32 %r2, %r1, {stride}; ld.shared.b32 %r3, [%r2];")
     assert launch.counters.shared_passes == 4 * passes
+    assert launch.counters.conflicts == 4 * (passes - 1)
     assert launch.passes_by_line == {4: 4 * passes}
 
 

@@ -56,9 +56,13 @@ def test_a_row_matches_float64(gpu, card, row, precision):
 
     # The fixture restores both. The first is torch's default, and a cell follows the second.
     torch.backends.cudnn.rnn.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "tf32"
-    found = evaluate(oracle.module, arguments, dtype, "cuda")
+    with card.counting():
+        found = evaluate(oracle.module, arguments, dtype, "cuda")
     assert found.keys() == truth.keys()
     for name, true in truth.items():
         assert (found[name].cpu() - true).abs().max() <= oracle.allowed[name], name
     multiplied = {launch.name.split("_")[0] for launch in card.launches if launch.counters.mma}
     assert multiplied >= {"forward", "backward"}
+    # In the layout that Triton 3.8 gives an unguided tile, three passes in four are bank conflicts.
+    for launch in (launch for launch in card.launches if launch.cooperative):
+        assert 3 * launch.counters.conflicts <= launch.counters.shared_passes, launch.name

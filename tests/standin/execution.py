@@ -21,7 +21,8 @@ class Counters(NamedTuple):
 
     instructions: int  # each for one warp
     barriers: int  # each for one block
-    shared_passes: int  # a warp's access takes more than the least if its banks conflict
+    shared_passes: int  # each serves one word from each bank
+    conflicts: int  # the passes that other addresses would have saved
     mma: int  # a warp's products of 16 by 8 results
     sectors: int  # of 32 bytes of global memory, for each instruction
     lines: int  # of 128

@@ -31,7 +31,7 @@ struct Span {
 
 // executor.py has the same fields.
 struct Counters {
-  u64 instructions, barriers, shared_passes, mma, sectors, lines;
+  u64 instructions, barriers, shared_passes, conflicts, mma, sectors, lines;
 };
 
 struct Request {

@@ -32,6 +32,7 @@ void count_shared(const Step& step, const u64* addresses, u32 lanes, int size) {
     }
     const int passes = *std::max_element(words, words + kBanks);
     launch.counters->shared_passes += passes;
+    launch.counters->conflicts += std::max(passes - 1, 0);
     launch.passes[&step.instruction - launch.program.instructions] += passes;
   }
 }
