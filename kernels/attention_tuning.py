@@ -9,7 +9,7 @@ import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from recurra._spec.attention import Inputs, Options
-from recurra._spec.precision import is_tf32
+from recurra._spec.precision import matmul_allows_tf32
 
 from . import defaults
 from .launch import card_of
@@ -47,7 +47,7 @@ def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Co
     """Tiles are bounded by registers: a thread holds about 16 numbers of the largest one."""
     query, additive = inputs.query, inputs.weight is not None
     width, value_width, size = query.shape[-1], inputs.value.shape[-1], query.dtype.itemsize
-    tf32 = query.dtype == torch.float32 and is_tf32(torch.backends.cuda.matmul)
+    tf32 = query.dtype == torch.float32 and matmul_allows_tf32()
     single = query.shape[-2] == 1
     own = defaults.of(
         card_of(query.device).architecture,

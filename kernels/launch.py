@@ -136,17 +136,6 @@ def run(
             take(step)
 
 
-def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **keywords: Any) -> None:
-    from .arguments import leaves
-
-    device = next(leaf.device for leaf in leaves(arguments) if isinstance(leaf, torch.Tensor))
-    bind(function, device, **keywords)(grid, *arguments)
-
-
-def on_device(tensor: torch.Tensor) -> AbstractContextManager[Any]:
-    return nullcontext()
-
-
 @contextmanager
 def _collecting() -> Iterator[list[Any]]:
     collected: list[Any] = []

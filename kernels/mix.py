@@ -3,100 +3,191 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
-from recurra._spec import readable
-from recurra._spec.mix import EPSILONS, as_tokens, new_results, new_statistics
+from recurra._spec import compute_dtype, readable
+from recurra._spec.caches import new_table as new_cache
+from recurra._spec.caches import planned, remember
+from recurra._spec.mix import EPSILONS, as_tokens, new_statistics
 
-from . import mixing
-from .launch import launch, on_device, processors
-from .operands import disguise, strided
-from .tuning import ASSEMBLY
+from . import launcher, mixing
+from .arguments import aligned, null
+from .launch import bind, processors
+from .plans import bucket
+from .table import new_table, pack
+from .tuning import ASSEMBLY, wrapped
 
+_THREADS = 128
 # Of the results in a block: 32 float32 registers for each thread.
 _BLOCK_BYTES = 16 << 10
 # Four numbers of a layer for each thread, which is one load. The loads of many layers overlap.
 _WIDEST_BLOCK = 512
-# Programs of the backward pass on each multiprocessor: as many as can be resident.
+# Results of one program. With more, a block would have fewer numbers than there are threads.
+_MOST_OUTPUTS = 32
+# Layers in flight. Each holds its weight for every result in registers, so many results get fewer.
+_MOST_UNROLLED = 4
+# Programs of the backward pass on each multiprocessor: more cannot be resident.
 _RESIDENT = 8
+# The coarsest first.
+_DTYPES = {
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
+# How the layers lie: contiguous with aligned rows, contiguous with a width that is no multiple of
+# 16, or in any way.
+ALIGNED, CONTIGUOUS, STRIDED = "aligned", "contiguous", "strided"
 
 
-class Sizes(NamedTuple):
-    """All but the grain are disguised. A layer has grains * grain numbers."""
+class Variant(NamedTuple):
+    """All that the binaries depend on, but for the norm and whether there is a mask."""
 
-    rows: int
-    width: int
-    tokens: int
-    grains: int
-    grain: int
+    dtypes: tuple[torch.dtype, ...]  # that the layers have, the coarsest first
+    layout: str
+    outputs: int  # at least as many as there are
 
 
-class Constants(NamedTuple):
-    L: int
-    M: int
-    SOURCES: int  # L and M, rounded up to powers of two
-    OUTPUTS: int
-    BLOCK: int
-    STRIDED: tuple[bool, ...]
-    NORM: str
-    MASKED: bool
+class _Layers(NamedTuple):
+    """What is worked out once for the layers' signature."""
+
+    dtypes: tuple[torch.dtype, ...]
+    layout: str
+    in_place: bool  # whether they can be read without a copy
+    strides: tuple[int, ...]  # the two sections of the table that hold no address
+    kinds: tuple[int, ...]
+    shape: torch.Size  # as tokens
+
+
+_known: dict[bytes, _Layers] = new_cache()
+
+
+def _views(layers: Sequence[Tensor]) -> list[Tensor]:
+    return [as_tokens(readable(layer)) for layer in layers]
+
+
+def _describe(layers: Sequence[Tensor]) -> _Layers:
+    key = launcher.signature(tuple(layers))
+    if key is not None and (found := _known.get(key)):
+        return found
+    views = _views([layer.detach() for layer in layers])
+    dtypes = tuple(dtype for dtype in _DTYPES if any(x.dtype == dtype for x in views))
+    if not all(x.is_contiguous() for x in views):
+        layout = STRIDED
+    elif views[0].shape[-1] % 16:
+        layout = CONTIGUOUS
+    else:
+        layout = STRIDED if any(x.data_ptr() % 16 for x in views) else ALIGNED
+    in_place = all(x.data_ptr() == y.data_ptr() for x, y in zip(views, layers, strict=True))
+    strides = tuple(pack(step) for x in views for step in x.stride())
+    kinds = tuple(pack(dtypes.index(x.dtype)) for x in views) if len(dtypes) > 1 else ()
+    found = _Layers(dtypes, layout, in_place, strides, kinds, views[0].shape)
+    if key is not None:
+        remember(_known, key, found)
+    return found
+
+
+def variant_of(layers: Sequence[Tensor], outputs: int) -> Variant:
+    described = _describe(layers)
+    return Variant(described.dtypes, described.layout, outputs)
+
+
+class _Plan(NamedTuple):
+    constants: mixing.Constants
+    result_dtype: torch.dtype
+    sizes: mixing.Sizes
+    blocks: int
+    tiles: int  # of the outputs
+
+
+@planned
+def _plan(
+    variant: Variant, norm: str, masked: bool, weights: torch.Size, shape: torch.Size
+) -> _Plan:
+    dtype = reduce(torch.promote_types, variant.dtypes)
+    outputs = min(bucket(variant.outputs), _MOST_OUTPUTS)
+    block = min(_BLOCK_BYTES // (outputs * compute_dtype(dtype).itemsize), _WIDEST_BLOCK)
+    vector = (
+        max(min(block // _THREADS, 16 // dtype.itemsize), 1) if variant.layout == ALIGNED else 1
+    )
+    constants = mixing.Constants(
+        DTYPES=tuple(_DTYPES[each] for each in variant.dtypes),
+        KINDS=len(variant.dtypes),
+        RESULT=_DTYPES[dtype],
+        STRIDED=variant.layout == STRIDED,
+        VECTOR=vector,
+        OUTPUTS=outputs,
+        UNROLLED=min(_MOST_OUTPUTS // outputs, _MOST_UNROLLED),
+        TILED=variant.outputs > outputs,
+        BLOCK=block,
+        NORM=norm,
+        MASKED=masked,
+    )
+    (outer, rows, width), count = shape, shape.numel()
+    sizes = mixing.Sizes(*map(pack, (*weights, rows, width, outer * rows, count // vector)))
+    return _Plan(wrapped(constants), dtype, sizes, -(-count // block), -(-weights[1] // outputs))
 
 
 class _Call:
     """What the launches of a pass have in common."""
 
     def __init__(
-        self, norm: str, layers: Sequence[Tensor], weights: Tensor, mask: Tensor | None
+        self,
+        norm: str,
+        layers: Sequence[Tensor],
+        weights: Tensor,
+        mask: Tensor | None,
+        outputs: int,
     ) -> None:
-        views = [as_tokens(readable(layer)) for layer in layers]
-        self.weights = readable(weights).contiguous()
-        self.mask = None if mask is None else mask.contiguous().view(-1)
-        # Triton 3.6 mistypes a tuple of tuples unless a constant follows them.
-        self.layers = (*(x if x.is_contiguous() else strided(x, False) for x in views), None)
-        outer, rows, self.width = views[0].shape
-        self.tokens, grain = outer * rows, 1 if self.width % 16 else 16
-        count = self.tokens * self.width
-        self.sizes = Sizes(*map(disguise, (rows, self.width, self.tokens, count // grain)), grain)  # type: ignore[call-arg]
-        sources, outputs = map(next_power_of_2, weights.shape)
-        block = max(min(_BLOCK_BYTES // (outputs * weights.element_size()), _WIDEST_BLOCK), 1)
-        is_strided = tuple(not x.is_contiguous() for x in views)
-        chosen = (*weights.shape, sources, outputs, block, is_strided, norm, mask is not None)
-        self.constants, self.blocks = Constants(*map(tl.constexpr, chosen)), cdiv(count, block)
+        described = _describe(layers)
+        variant = Variant(described.dtypes, described.layout, outputs)
+        self.layers = layers if described.in_place else _views(layers)
+        self.weights = aligned(weights)
+        self.mask = None if mask is None else aligned(mask).view(-1)
+        self.numbers = described.strides * (variant.layout == STRIDED) + described.kinds
+        self.plan = _plan(variant, norm, mask is not None, weights.shape, described.shape)
+        outer, rows, self.width = described.shape
+        self.tokens, self.device = outer * rows, weights.device
 
-    def launch(self, kernel: Any, programs: int, *arguments: Any) -> None:
-        shared = (self.layers, self.mask, self.sizes)
-        with on_device(self.weights):
-            launch(kernel, (programs,), *shared, *arguments, C=self.constants, **ASSEMBLY)
+    def table(self, *tensors: Tensor | None) -> Tensor:
+        return new_table(self.device, self.numbers, (*self.layers, *tensors))
+
+    def launch(self, function: Any, grid: tuple[int, ...], table: Tensor, *arguments: Any) -> None:
+        kernel = bind(function, self.device, C=self.plan.constants, **ASSEMBLY)
+        kernel(grid, table, self.mask, self.plan.sizes, *arguments)
 
     def batch_mean(self, per_token: Tensor) -> Tensor:
         """Of (L, tokens), over the real tokens."""
         if self.mask is None:
             return per_token.mean(1, keepdim=True)
-        return per_token.where(self.mask, 0).sum(1, keepdim=True) / self.mask.sum().clamp(min=1)
+        mask: Tensor = self.mask
+        return per_token.where(mask, 0).sum(1, keepdim=True) / mask.sum().clamp(min=1)
 
 
 def forward(
     norm: str, layers: Sequence[Tensor], weights: Tensor, mask: Tensor | None, save: bool
 ) -> tuple[list[Tensor], Tensor | None]:
     """Gives the results and, if `save`, the reserve."""
-    call = _Call(norm, layers, weights, mask)
-    statistics = new_statistics(norm, layers, weights)
-    if norm != "none":
+    call = _Call(norm, layers, weights, mask, weights.shape[1])
+    plan, shape = call.plan, layers[0].shape
+    results = [weights.new_empty(shape, dtype=plan.result_dtype) for _ in range(weights.shape[1])]
+    table = call.table(*results)
+    statistics = new_statistics(norm, layers, weights) if save or norm != "none" else None
+    if statistics is not None and norm != "none":
         moments = weights.new_empty(len(layers), call.tokens, 2, dtype=torch.float64)
-        call.launch(mixing.token_moments, call.tokens, moments)
+        call.launch(mixing.token_moments, (call.tokens,), table, moments)
         mean, variance = moments.unbind(2)
         if norm == "batch":
             whole = call.batch_mean(mean)
             mean, variance = whole, call.batch_mean(variance + (mean - whole).square())
         statistics[..., 0], statistics[..., 1] = mean, (variance + EPSILONS[norm]).rsqrt()
-    results = new_results(layers, weights.shape[1])
     known = None if norm == "none" else statistics
-    call.launch(mixing.mix, call.blocks, call.weights, known, tuple(results))
+    call.launch(mixing.mix, (plan.blocks, plan.tiles), table, call.weights, known)
     return results, statistics if save else None
 
 
@@ -109,20 +200,27 @@ def backward(
     incoming: Sequence[Tensor],
     grad_layers: Sequence[Tensor | None],
     need_weights: bool,
+    outputs: int = 0,
 ) -> Tensor | None:
-    """Fills `grad_layers`, and gives the gradient of the weights."""
-    call = _Call(norm, layers, weights, mask)
-    given = tuple(readable(grad).contiguous() for grad in incoming)
-    statistics = None if norm == "none" else reserve.contiguous()
-    shared, means = (call.weights, statistics, given, tuple(grad_layers)), None
+    """Fills `grad_layers`, which are new tensors, and gives the gradient of the weights.
+
+    With the forward pass's number of `outputs`, it runs the same binaries whichever of those have
+    been left out.
+    """
+    call = _Call(norm, layers, weights, mask, outputs or len(incoming))
+    plan, absent = call.plan, null(weights.dtype, call.device)
+    table = call.table(*map(aligned, incoming), *grad_layers)
+    statistics, means = (None, None) if norm == "none" else (aligned(reserve), absent)
     if norm != "none" and any(grad is not None for grad in grad_layers):
         means = weights.new_zeros(len(layers), call.tokens, 2)
-        call.launch(mixing.token_products, call.tokens, *shared, means)
+        call.launch(mixing.token_products, (call.tokens,), table, call.weights, statistics, means)
         if norm == "batch":  # a masked token's result depends on the statistics too
             counted = call.tokens if call.mask is None else call.mask.sum().clamp(min=1)
             means = (means.sum(1, dtype=torch.float64) / counted).to(weights.dtype)
         means /= call.width
-    programs = min(call.blocks, _RESIDENT * processors(weights))
-    sums = weights.new_empty(programs, *weights.shape) if need_weights else None
-    call.launch(mixing.mix_backward, programs, *shared, means, sums)
-    return None if sums is None else sums.sum(0, dtype=torch.float64).to(weights.dtype)
+    tiles = (plan.tiles if need_weights else 1, -(-len(layers) // mixing.SOURCES.value))
+    programs = min(plan.blocks, -(-_RESIDENT * processors(weights) // (tiles[0] * tiles[1])))
+    sums = weights.new_empty(programs, *weights.shape) if need_weights else absent
+    arguments = (call.weights, statistics, means, sums)
+    call.launch(mixing.mix_backward, (programs, *tiles), table, *arguments)
+    return sums.sum(0, dtype=torch.float64).to(weights.dtype) if need_weights else None

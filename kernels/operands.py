@@ -55,9 +55,14 @@ def is_given(pointer: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The mask, or none of it. The interpreter would make integers of `mask & scalar`."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
 def if_given(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """The mask, or none of it. The interpreter would make integers of `mask & is_given(...)`."""
-    return tl.where(is_given(pointer), mask, False)
+    return only_if(is_given(pointer), mask)
 
 
 @triton.jit

@@ -29,20 +29,24 @@ def _narrow(handle):
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
+def _span(tensor):
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
 def _spans(argument):
-    """The addresses of each tensor in it. One that comes without its strides must be contiguous."""
+    """The addresses of each tensor in it, and in a table of addresses. One that comes without its
+    strides must be contiguous."""
     if isinstance(argument, Strided):
-        tensor = argument.data
-        last = sum(
-            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        yield tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+        yield _span(argument.data)
     elif isinstance(argument, tuple):
         for part in argument:
             yield from _spans(part)
     elif isinstance(argument, torch.Tensor):
         assert argument.is_contiguous()
         yield argument.data_ptr(), argument.data_ptr() + argument.nbytes
+        targets = getattr(argument.untyped_storage(), "targets", ())
+        yield from (_span(tensor) for tensor in targets if tensor is not None)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Every binary that a call launches is one that the autotuner has checked, and it compiles few."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -7,7 +9,7 @@ from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 import recurra
 from recurra._check.results import leaves
-from recurra.functional import additive_attention, dot_attention
+from recurra.functional import additive_attention, dot_attention, layer_mix
 
 pytest.importorskip("triton")
 
@@ -109,7 +111,7 @@ def test_attention_at_any_length(binaries):
         memory = random(2, keys, 16, grad=True)
         mask = torch.ones(2, 1, keys, dtype=torch.bool, device="cuda")
         inputs = (random(2, 1, 16, grad=True), memory, memory, weight)
-        backward_from_each(lambda: additive_attention(*inputs, mask=mask, need_weights=True))  # noqa: B023
+        backward_from_each(partial(additive_attention, *inputs, mask=mask, need_weights=True))
     assert binaries.assert_all_checked() == ["attend", "gradients", "join_splits", "row_sums"]
     assert binaries.classes == 1
 
@@ -139,3 +141,17 @@ def test_a_decoder(binaries):
         backward_from_each(lambda x=x, memory=memory: decoder(x, memory))
     assert {"product", "add_up", "join_splits"} <= set(binaries.assert_all_checked())
     assert binaries.classes == 2
+
+
+def test_a_mix_of_any_number_of_layers(binaries):
+    for sources in (1, 16, 100):
+        layers = [random(3, 16, grad=i % 2 == 0) for i in range(sources)]
+        backward_from_each(partial(layer_mix, layers, random(sources, 3, grad=sources > 1)))
+    assert binaries.assert_all_checked() == ["mix", "mix_backward", "write_table"]
+
+
+def test_a_mix_in_any_layout(binaries):
+    x, weights = random(4, 32), random(2)
+    for layers in [(x, x), (x, off_by_one(x)), (x[:, :16],) * 2, (random(5),) * 2, (x, x.float())]:
+        layer_mix(layers, weights)
+    assert binaries.assert_all_checked() == ["mix"] * 4 + ["write_table"]

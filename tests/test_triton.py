@@ -62,16 +62,21 @@ def mix(steps, batch):
 
 
 @pytest.mark.parametrize(
-    ("case", "name"),
-    [(packed_layer, "cooperative"), (packed_layer, "stepwise"), (attention, ""), (mix, "")],
+    ("case", "name", "binaries"),
+    [
+        (packed_layer, "cooperative", 2),
+        (packed_layer, "stepwise", 2),
+        (attention, "", 3),
+        (mix, "", 5),
+    ],
 )
-def test_length_and_batch_do_not_recompile(gpu, card, case, name):
+def test_length_and_batch_do_not_recompile(gpu, card, case, name, binaries):
     card.executes, seen = False, []
     for steps, batch in [(2, 8), (1, 1), (15, 16), (16, 3), (33, 32)]:
         with strategy(name):
             outcome(*pair(case(steps, batch), "cuda", torch.bfloat16)[1:])
         seen.append({launch.kernel.hash for launch in card.launches})
-    assert 2 <= len(seen[0]) <= 4 and seen[-1] == seen[0]
+    assert len(seen[0]) == binaries and seen[-1] == seen[0]
 
 
 def test_the_memory_check_catches_a_stray_access(interpreter, monkeypatch):

@@ -174,12 +174,13 @@ def _check(launch):
 
 
 def _storages(launch):
-    """Those that its pointers point into."""
+    """Those that its pointers point into, and those in a table of addresses among them."""
     find, found = memory.finder(driver.current_device()), []
     for position, parameter in enumerate(launch.kernel.parameters):
         if parameter.is_pointer and (address := launch.arguments[position]):
             if (storage := find(address)) is None:
                 why = f"parameter {position} points to no live tensor on its device"
                 raise _Refused(Error.INVALID_VALUE, why)
-            found.append(storage)
+            targets = memory.tensors_in(getattr(storage, "targets", ()))
+            found += [storage, *map(memory.storage_of, targets)]
     return found

@@ -109,6 +109,7 @@ def compile_attention(capability: int, case: AttentionCase, dtype: torch.dtype) 
 
 MIXES = (
     (MixCase(sources=21, outputs=6, shape=(2, 3, 512)), torch.float32),
+    (MixCase(sources=200, outputs=40, shape=(2, 3, 16), norm="token"), torch.bfloat16),
     (MixCase(sources=3, outputs=32, shape=(2, 3, 7), norm="token"), torch.float16),
     (MixCase(sources=3, outputs=1, shape=(2, 3, 768), norm="batch", masked=True), torch.bfloat16),
 )

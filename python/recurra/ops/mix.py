@@ -129,9 +129,9 @@ class Mix(Call):
         whole = len(given) == len(incoming)
         used = weights if whole else torch.stack([weights[:, j] for j in given], 1)
         grads = [t.new_empty(t.shape) if needs[i] else None for i, t in enumerate(layers, 2)]
-        grad_weights = self.launchers(route).backward(
-            self.norm, layers, used, mask, reserve, [incoming[j] for j in given], grads, needs[0]
-        )
+        arguments = (self.norm, layers, used, mask, reserve, [incoming[j] for j in given], grads)
+        compiled_for = (self.outputs,) if route.backend == "triton" else ()
+        grad_weights = self.launchers(route).backward(*arguments, needs[0], *compiled_for)
         if grad_weights is not None and not whole:
             columns, zeros = iter(grad_weights.unbind(1)), weights.new_zeros(self.sources)
             grad_weights = torch.stack([zeros if g is None else next(columns) for g in incoming], 1)

@@ -129,6 +129,4 @@ def choose(
         keeps_products=is_dot and any(wanted) and call.keep_scores,
         sdpa=sdpa,
     )
-    return picking.pick(
-        route, trial, trial.candidates(query.device), query.device, keys, queries * keys
-    )
+    return picking.pick(route, trial, trial.candidates(query.device), query.device, queries * keys)

@@ -100,4 +100,4 @@ def choose(route: Route, call: Decoding, needs: Sequence[bool]) -> Route:
     sizes_of_class = (bucket(call.batch), call.steps == 1, tuple(shapes))
     described = (call.kind, typical(call.options), *sizes_of_class, frozen)
     trial = Steps(dtype, uses_tf32(call.spec(0), dtype), train, *described)
-    return picking.pick(route, trial, trial.candidates(device), device, call.steps, call.steps)
+    return picking.pick(route, trial, trial.candidates(device), device, call.steps)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 import torch
 
 from recurra._spec import compute_dtype
-from recurra._spec.mix import result_dtype
+from recurra.kernels import mix as kernels
 from recurra.ops import differentiable
 from recurra.ops.choice import picking
 from recurra.ops.choice.measuring import Numbers, Trial
@@ -21,11 +22,13 @@ _ANY_WIDTH = 256
 
 @dataclass(frozen=True)
 class Layers(Trial):
+    """Its dtype is the coarsest of the layers', which sets the check's tolerance."""
+
     SHORT, LONG = 8, (256, 8192)  # tokens
 
     norm: str
     sources: int
-    outputs: int
+    variant: kernels.Variant
     width: int
     masked: bool
     frozen: bool  # only the weights want a gradient
@@ -33,26 +36,34 @@ class Layers(Trial):
     def candidates(self, device: torch.device) -> list[str]:
         return ["triton", "reference"]
 
+    def numbers_per_length(self) -> int:
+        tensors: int = self.sources + self.variant.outputs
+        return self.width * tensors // 8 + 1
+
     def sample(self, numbers: Numbers, length: int, checked: bool) -> tuple[Tensors, int]:
-        weights = numbers.uniform(self.sources, self.outputs).to(compute_dtype(self.dtype))
+        dtypes, layout, outputs = self.variant
+        weights = numbers.uniform(self.sources, outputs).to(compute_dtype(self.dtype))
         mask = torch.arange(length, device=numbers.device) % 4 < 3 if self.masked else None
-        trained = self.train and not self.frozen
+        trained, gap = self.train and not self.frozen, layout == kernels.STRIDED
         layers = [
-            numbers.uniform(length, self.width).requires_grad_(trained) for _ in range(self.sources)
+            numbers.uniform(length, self.width + gap).to(dtype)[:, : self.width]
+            for dtype in islice(cycle(dtypes), self.sources)
         ]
+        layers = [layer.requires_grad_(trained) for layer in layers]
         return (weights.requires_grad_(self.train), mask, *layers), length
 
     def run(self, route: Route, tensors: Tensors) -> Tensors:
-        return differentiable.run(route, Mix(self.norm, self.sources, self.outputs), tensors)
+        call = Mix(self.norm, self.sources, self.variant.outputs)
+        return differentiable.run(route, call, tensors)
 
 
 def choose(route: Route, norm: str, tensors: Tensors, train: bool) -> Route:
     weights, mask, *layers = tensors
-    width = layers[0].shape[-1] if norm != "none" else _ANY_WIDTH
+    variant = kernels.variant_of(layers, weights.shape[1])
+    any_width = _ANY_WIDTH + (variant.layout == kernels.CONTIGUOUS)
+    width = any_width if norm == "none" else layers[0].shape[-1]
     frozen = weights.requires_grad and not any(layer.requires_grad for layer in layers)
-    described = (norm, len(layers), weights.shape[1], width, mask is not None, train and frozen)
-    trial = Layers(result_dtype(layers), False, train, *described)
-    tokens = layers[0].numel() // width
-    return picking.pick(
-        route, trial, trial.candidates(weights.device), weights.device, tokens, tokens
-    )
+    described = (norm, len(layers), variant, width, mask is not None, train and frozen)
+    trial = Layers(variant.dtypes[0], False, train, *described)
+    device = weights.device
+    return picking.pick(route, trial, trial.candidates(device), device, layers[0].numel() // width)

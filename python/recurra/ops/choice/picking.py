@@ -80,7 +80,7 @@ def _warn(trial: Trial, name: str, fault: str) -> None:
 
 
 def pick(
-    route: Route, trial: Trial, allowed: Sequence[str], device: torch.device, length: int, work: int
+    route: Route, trial: Trial, allowed: Sequence[str], device: torch.device, work: int
 ) -> Route:
     """`allowed` names the candidates that can run this call, in the order of the fixed rule.
 

@@ -177,4 +177,4 @@ def choose(
     )
     if extras.batch_sizes is not None and picking.is_capturing(device):
         allowed = ["stepwise"]  # the others would copy the lengths to the card
-    return picking.pick(route, trial, allowed, device, steps, steps)
+    return picking.pick(route, trial, allowed, device, steps)
