@@ -28,7 +28,7 @@ from recurra.kernels import launch, launcher, plans
 
 import recurra
 from recurra.ops import routing
-from recurra.ops.choice import measuring
+from recurra.ops.choice import measuring, notice
 
 TITLES = {
     "step": "A further stepwise step, in the slower pass",
@@ -38,7 +38,8 @@ TITLES = {
 }
 # Each round calls everything, so that a busy moment of the machine reaches all alike.
 _ROUNDS, _CALLS = 60, 10
-_FEW_STEPS, _MORE_STEPS = 2, 200
+# With fewer, the noise of a call's fixed cost would hide that of its steps.
+_FEW_STEPS, _MORE_STEPS = 2, 1000
 
 Timed = tuple[Callable[[], AbstractContextManager[Any]], Callable[[], Any]]
 
@@ -156,6 +157,7 @@ def first_use() -> tuple[int, int]:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.dict(os.environ, RECURRA_CACHE_DIR=folder, RECURRA_TUNE="1"),
+        patch.object(notice, "if_slow", nullcontext),
         patch.multiple(measuring, _passes=watched, _fault=check),
         patch.object(measuring, "seconds", lambda _, route, *rest: 1 + (route.backend == "stock")),
     ):

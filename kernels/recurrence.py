@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import is_
 
 import torch
 from torch import Tensor
 
-from recurra._spec.recurrence import Extras, Result, Spec
+from recurra._spec.recurrence import NO_EXTRAS, Extras, Result, Spec
 
-from . import plans, strategies, tuning
+from . import plain_layer, plans, strategies, tuning
+from .arguments import aligned
 from .layer import Layer
 
 # Up to this width a resident program's whole product is a few hundred cycles of its tensor cores,
@@ -31,6 +33,15 @@ def outclassed(spec: Spec, batch: int, dtype: torch.dtype, device: torch.device)
     return ["stepwise"] if any(plans.turns(plan, batch) == 1 for plan in found.values()) else []
 
 
+def plan_forward(
+    strategy: str, spec: Spec, input: Tensor, *others: Tensor | None
+) -> plain_layer.PlainLayer | None:
+    """For a call without extras; `others` are its state and weights. None unless the kernel can
+    read those where they lie, and so all with their signature."""
+    in_place = all(map(is_, map(aligned, others), others))
+    return plain_layer.plan_for(strategy, spec, input) if in_place else None
+
+
 def forward(
     strategy: str,
     spec: Spec,
@@ -42,6 +53,9 @@ def forward(
     reserve: Tensor | None,
 ) -> Result:
     """Fills `reserve`, if there is one."""
+    if all(map(is_, extras, NO_EXTRAS)) and (plan := plain_layer.plan_for(strategy, spec, input)):
+        h0, c0, reserve, *weights = map(aligned, (h0, c0, reserve, *weights))
+        return plan.forward(input, h0, c0, weights, reserve)
     layer = Layer(spec, input, weights, extras, reserve)
     x_gates, output = layer.input_gates(), layer.new_output()
     return output, *strategies.named(strategy, layer).forward(x_gates, (h0, c0), output)

@@ -149,7 +149,7 @@ class Stepwise:
         return (dh, dc), walk.others
 
 
-class _Sequences(NamedTuple):
+class Sequences(NamedTuple):
     """The launch plan of a persistent strategy."""
 
     forward: Kernel
@@ -160,7 +160,7 @@ class _Sequences(NamedTuple):
 
 
 @planned
-def _sequences(
+def sequences(
     name: str,
     spec: Spec,
     batch: int,
@@ -168,7 +168,7 @@ def _sequences(
     tf32: bool,
     device: torch.device,
     card: plans.Card,
-) -> _Sequences | None:
+) -> Sequences | None:
     """`persistent_plans` reads the TF32 switch and the card, so they are part of the signature."""
     plan = tuning.persistent_plans(spec, batch, dtype, device).get(name)
     if plan is None:
@@ -189,7 +189,7 @@ def _sequences(
         )
 
     groups = min(-(-batch // plan.rows), plan.groups)
-    return _Sequences(
+    return Sequences(
         bound(persistent.forward_sequence, cells.FORWARD, plan.units > 16 and dtype.itemsize == 2),
         bound(persistent.backward_sequence, cells.BACKWARD, plan.rows > 16),
         (groups * plan.parts, spec.directions),
@@ -199,7 +199,7 @@ def _sequences(
 
 
 class Persistent:
-    def __init__(self, layer: Layer, plan: _Sequences) -> None:
+    def __init__(self, layer: Layer, plan: Sequences) -> None:
         self.layer, self.plan = layer, plan
 
     def _launch(self, kernel: Kernel, state: State, wanted: State, *arguments: Any) -> State:
@@ -241,5 +241,5 @@ def named(name: str, layer: Layer) -> Stepwise | Persistent:
     """The strategies share their reserve, so stepwise can stand in if a plan has ceased to fit, as
     it may when TF32 is switched off between the passes."""
     described = (layer.spec, layer.batch, layer.dtype, layer.tf32, layer.device)
-    plan = _sequences(name, *described, card_of(layer.device))
+    plan = sequences(name, *described, card_of(layer.device))
     return Persistent(layer, plan) if plan else Stepwise(layer)

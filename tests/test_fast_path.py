@@ -29,6 +29,8 @@ def routed(triton_kernel, monkeypatch):
 @each_case(
     [
         Case("LSTM", steps=2, num_layers=2, batch_first=True),
+        Case("LSTM", steps=2, bidirectional=True, batch_first=True, bias=False),
+        Case("GRU", steps=2, batch=None, state=False),
         Case("GRUCell"),
         OptionCase("GRU", 2, 3, 2, resets=0.5),
         AttentionCase("additive", 1, bias="bk", mask="bk"),
@@ -51,6 +53,46 @@ def test_any_other_layout_is_a_new_signature(triton_kernel, routed):
         for other in [*relaid(key), *relaid(key)]:
             assert_same(ours(query, other, *rest), expected)
     assert len(routed) == 1 + 3 + 1  # a lazily negated tensor never has one
+
+
+def test_a_planned_layer_reads_any_layout(triton_kernel, routed):
+    stock, ours, (x, h) = pair(GRU, triton_kernel.device)
+    for given in [*((other, h) for other in relaid(x)), *((x, other) for other in relaid(h))]:
+        for _ in range(2):
+            assert_same(ours(*given), stock(x, h))
+    for other in relaid(stock.weight_hh_l0.detach()):
+        ours.weight_hh_l0 = torch.nn.Parameter(other)
+        for _ in range(2):
+            assert_same(ours(x, h), stock(x, h))
+
+
+def test_a_planned_layer_sees_new_weights(triton_kernel, routed):
+    stock, ours, arguments = pair(GRU, triton_kernel.device)
+    for _ in range(3):
+        for weight in (*stock.parameters(), *ours.parameters()):
+            weight.data = 1.5 * weight.data
+        assert_same(outcome(ours, arguments), outcome(stock, arguments))
+    assert len(routed) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["resident", "cooperative"])
+@each_case([Case("GRU", 2, 33, steps=4, batch=1), Case("LSTM", 2, 33, bidirectional=True)])
+def test_a_planned_layer_launches_what_the_general_path_does(gpu, card, monkeypatch, case, name):
+    _, ours, arguments = pair(case, "cuda", torch.bfloat16)
+
+    def call():
+        card.launches.clear()
+        with routing.strategy(name):
+            found = ours(*arguments)
+        return found, [(launch.kernel.hash, launch.grid) for launch in card.launches]
+
+    _, (found, launches) = call(), call()
+    caches.forget_plans()
+    monkeypatch.setattr("recurra.kernels.plain_layer.plan_for", lambda *_: None)
+    expected, general = call()
+    assert_identical(found, expected)
+    assert len(launches) == 1 and launches == general
 
 
 def test_bad_input_after_good_is_still_refused(triton_kernel, routed):

@@ -14,7 +14,7 @@ from recurra.ops.routing import strategy
 triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
-from recurra.kernels import layer  # noqa: E402
+from recurra.kernels import plain_layer  # noqa: E402
 from standin.execution import Program  # noqa: E402
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("card")]
@@ -73,7 +73,7 @@ def test_a_block_that_never_arrives_is_a_deadlock_and_no_hang(gpu, card, monkeyp
 
 
 def test_a_stray_access_of_a_real_kernel_is_caught(gpu, card, monkeypatch):
-    monkeypatch.setattr(layer.Layer, "new_state", lambda self, width: self.x.new_empty(1))
+    monkeypatch.setattr(plain_layer, "planned_mm", lambda *given: given[-1].new_empty(1))
     with pytest.raises(RuntimeError, match="launch failure"):
         run_cooperatively()
     assert_found(card, "forward_sequence: global access out of bounds")

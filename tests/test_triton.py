@@ -15,7 +15,7 @@ from recurra.ops.routing import strategy
 
 pytest.importorskip("triton")
 
-from recurra.kernels import layer, strategies, tuning
+from recurra.kernels import layer, plain_layer, strategies, tuning
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
 
@@ -80,7 +80,7 @@ def test_length_and_batch_do_not_recompile(gpu, card, case, name, binaries):
 
 
 def test_the_memory_check_catches_a_stray_access(interpreter, monkeypatch):
-    monkeypatch.setattr(layer.Layer, "new_state", lambda self, width: self.x.new_empty(1))
+    monkeypatch.setattr(plain_layer, "planned_mm", lambda *given: given[-1].new_empty(1))
     _, ours, arguments = pair(Case("GRU", bias=False))
     with pytest.raises(Exception, match="an access outside"):
         ours(*arguments)

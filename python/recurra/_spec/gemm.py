@@ -28,25 +28,36 @@ _SCALARS = (c_float * 2)(0, 1)
 _ZERO, _ONE = (ctypes.addressof(_SCALARS) + i * ctypes.sizeof(c_float) for i in range(2))
 
 
+def tf32_override(spec: Spec, dtype: torch.dtype) -> bool | None:
+    """Whether a layer's products use TF32; None where `torch.mm` would choose the same."""
+    if dtype is not torch.float32:
+        return None
+    tf32 = allows_tf32(spec)
+    return None if tf32 == matmul_allows_tf32() else tf32
+
+
 def mm(spec: Spec, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     """out = a @ b. With `out`, autocast stays away: it may be on around a float32 backward pass."""
-    if a.dtype is torch.float32 and _by_other_switch(spec, a, b, out, False):
+    return planned_mm(tf32_override(spec, a.dtype), a, b, out)
+
+
+def planned_mm(override: bool | None, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    """The same, for a launch plan that has read the switches."""
+    if override is not None and _by_other_switch(override, a, b, out, False):
         return out
     return torch.mm(a, b, out=out)
 
 
 def addmm(spec: Spec, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     """out += a @ b"""
-    if a.dtype is torch.float32 and _by_other_switch(spec, a, b, out, True):
+    override = tf32_override(spec, a.dtype)
+    if override is not None and _by_other_switch(override, a, b, out, True):
         return out
     return torch.addmm(out, a, b, out=out)
 
 
-def _by_other_switch(spec: Spec, a: Tensor, b: Tensor, out: Tensor, add: bool) -> bool:
+def _by_other_switch(tf32: bool, a: Tensor, b: Tensor, out: Tensor, add: bool) -> bool:
     """False where the product is left to torch."""
-    tf32 = allows_tf32(spec)
-    if tf32 == matmul_allows_tf32():
-        return False
     cublas = cublas_of(a.get_device())
     if cublas is not None and cublas.gemm(a, b, out, add, tf32):
         return True

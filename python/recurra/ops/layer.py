@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recurra._spec import compute_dtype
-from recurra._spec.recurrence import KINDS, NO_EXTRAS, Extras, Options, Result, Spec
+from recurra._spec.recurrence import KINDS, NO_EXTRAS, Description, Extras, Options, Result, Spec
 from recurra.native.recurrence import try_forward
 from recurra.ops import cell_options, choice, differentiable, library, onnx, routing, validation
 from recurra.ops.differentiable import Call, Tensors
@@ -35,11 +35,26 @@ def run(
     return output, h, c
 
 
-def try_training(spec: Spec, input: Any, h0: Any, c0: Any, weights: list[Any]) -> Tensors | None:
-    """The lean path for a plain batch that wants gradients; None if the CPU kernel declines it."""
-    if type(input) is not Tensor or not input.is_cpu or input.dim() != 3 - spec.single_step:
+def plan(route: Route, spec: Spec, input: Tensor, *others: Tensor | None) -> Call | None:
+    """For later calls with the signature of (input, h0, c0, *weights) and no extras, if their
+    kernel has a launch plan."""
+    if route.backend != "triton" or spec.layers > 1:
         return None
-    if spec.layers > 1 or spec.batch_first or input.layout != torch.strided or input.is_nested:
+    launchers = differentiable.launchers("triton", _Layer.FAMILY)
+    launches = launchers.plan_forward(route.strategy, spec, input, *others)
+    return _PlannedLayer(spec, input, launches) if launches else None
+
+
+def try_training(
+    description: Description, input: Any, h0: Any, c0: Any, weights: list[Any]
+) -> Tensors | None:
+    """The lean path for a plain batch that wants gradients; None if the CPU kernel declines it."""
+    if type(input) is not Tensor or not input.is_cpu or input.is_nested:
+        return None
+    spec = Spec(*description)
+    if input.dim() != 3 - spec.single_step or input.layout != torch.strided:
+        return None
+    if spec.layers > 1 or spec.batch_first:
         return None
     call, tensors = _Layer(spec), (input, h0, c0, *weights, *NO_EXTRAS)
     reserve = call.new_reserve(tensors)
@@ -147,6 +162,20 @@ class _Layer(Call):
     def new_reserve(self, tensors: Tensors) -> Tensor:
         input: Tensor = tensors[0]
         return input.new_empty(self.spec.reserve_shape(input), dtype=compute_dtype(input.dtype))
+
+
+class _PlannedLayer(_Layer):
+    """It holds no tensor of a call, so all calls with its signature share it."""
+
+    def __init__(self, spec: Spec, input: Tensor, launches: Any) -> None:
+        super().__init__(spec)
+        self.launches = launches
+        self.reserve, self.wide = spec.reserve_shape(input), compute_dtype(input.dtype)
+
+    def forward(self, route: Route, tensors: Tensors, save: bool) -> Any:
+        input, h0, c0 = tensors[:3]
+        reserve = input.new_empty(*self.reserve, dtype=self.wide) if save else None
+        return self.launches.forward(input, h0, c0, tensors[3:-_EXTRAS], reserve), reserve
 
 
 class _PackedLayer(_Layer):

@@ -20,7 +20,7 @@ from recurra._spec.recurrence import (
     Spec,
 )
 from recurra.native.recurrence import try_forward
-from recurra.ops import choice, fast_path, routing, stack, steps, validation
+from recurra.ops import choice, differentiable, fast_path, layer, routing, stack, steps, validation
 from recurra.ops.autocast import autocast_dtype, cast, without_autocast
 from recurra.ops.cell_options import Request, as_extras
 from recurra.ops.checks import check_tensor
@@ -49,7 +49,7 @@ def recurrent(
         result: Any
         extras = request and (None, request.lengths, request.reset, None, None)
         if is_grad_enabled() and needs_gradient((input, h0, c0, *weights)):
-            result = None if request else try_training(Spec(*description), input, h0, c0, weights)
+            result = None if request else try_training(description, input, h0, c0, weights)
         elif profiler._is_profiler_enabled:
             arguments = (description, input, h0, c0, weights, extras, None)
             result = named("recurrent_layer", input, try_forward, *arguments)
@@ -108,7 +108,7 @@ def _run(
     batch_sizes = None if packed is None else packed.batch_sizes
     call = (spec, dropout > 0, request is None)
     values = (input, h, c, *weights, *(request[:-1] if request else ()))
-    route = fast_path.find(call, values) if packed is None else None
+    route, planned = (packed is None and fast_path.find(call, values)) or (None, None)
     if route is None:
         validation.check_call(spec, input, h, c, weights, batch_sizes)
     if request is not None:
@@ -132,9 +132,13 @@ def _run(
     if route is None:
         route, is_tuned = _choose(spec, (x, h, c, *weights), extras, dropout, owner)
         if is_tuned and packed is None:  # a packed batch's sizes are values, which must be checked
-            fast_path.remember(call, values, routing.as_direct(route))
+            later = layer.plan(route, spec, x, h, c, *weights) if request is None else None
+            fast_path.remember(call, values, (routing.as_direct(route), later))
     output: Any
-    output, h, c = stack.run(route, spec, x, h, c, weights, extras, dropout or None)
+    if planned is None:
+        output, h, c = stack.run(route, spec, x, h, c, weights, extras, dropout or None)
+    else:
+        output, h, c = differentiable.run(route, planned, (x, h, c, *weights, *extras))
 
     if packed is not None:
         return PackedSequence(output, *packed[1:]), *_reorder(packed.unsorted_indices, h, c)

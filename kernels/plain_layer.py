@@ -1,0 +1,103 @@
+"""The launch plan of the commonest call: a persistent forward pass with no lengths and no masks.
+
+It launches what `strategies.Persistent` would, and the same binary. The arguments are laid out once
+for each signature, with a slot for each tensor, so a call only allocates and fills the slots.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recurra._spec import compute_dtype
+from recurra._spec.caches import planned
+from recurra._spec.gemm import planned_mm, tf32_override
+from recurra._spec.precision import switches, uses_tf32
+from recurra._spec.recurrence import Result, Spec
+
+from . import persistent, step, strategies
+from .arguments import null, slot
+from .launch import card_of, run
+from .plans import Card
+
+
+class PlainLayer:
+    """It holds no tensor of a call, so any thread may run it."""
+
+    def __init__(
+        self, plan: strategies.Sequences, spec: Spec, shape: torch.Size, dtype: torch.dtype
+    ) -> None:
+        (steps, batch, _), device = shape, plan.forward.device
+        tokens, width, directions = steps * batch, spec.hidden_size, spec.directions
+        self.bidirectional, self.has_c = spec.bidirectional, spec.cell.has_c
+        self.counters, self.override = plan.counters, tf32_override(spec, dtype)
+        self.no_state, self.no_reserve = null(dtype, device), null(compute_dtype(dtype), device)
+        self.gates = (tokens, spec.cell.gates * width)
+        self.state, self.output = (directions, batch, width), (steps, batch, directions * width)
+
+        reserve, h0, c0, h_n, c_n, counters, exchange, x_gates, output, *own = map(slot, range(12))
+        given: Any = dict.fromkeys(step.Layer._fields) | {"reserve": reserve}
+        given |= zip(("hh", "bias_ih", "bias_hh") if spec.bias else ("hh",), own, strict=False)
+        states = persistent.States(h0, c0 if self.has_c else None, h_n, c_n)
+        tensors = (step.Layer(**given), states, None, counters, exchange, x_gates, output)
+        self.launches = [(plan.forward, plan.grid, (*tensors, *plan.numbers, steps, batch, tokens))]
+
+    def forward(
+        self,
+        input: Tensor,
+        h0: Tensor | None,
+        c0: Tensor | None,
+        weights: Sequence[Tensor],
+        reserve: Tensor | None,
+    ) -> Result:
+        """All but the input must be `aligned`."""
+        # torch reads sizes that are given one by one in half the time of a tuple.
+        x, new = input.flatten(0, 1), input.new_empty
+        if self.bidirectional:
+            each, x_gates = len(weights) // 2, new(2, *self.gates)
+            for direction in range(2):
+                planned_mm(self.override, x, weights[direction * each].t(), x_gates[direction])
+            own: Any = [torch.stack((weights[i], weights[each + i])) for i in range(1, each)]
+        else:
+            x_gates = planned_mm(self.override, x, weights[0].t(), new(*self.gates))
+            own = weights[1:]
+        output, h_n = new(*self.output), new(*self.state)
+        c_n = new(*self.state) if self.has_c else None
+        tensors = (
+            self.no_reserve if reserve is None else reserve,
+            self.no_state if h0 is None else h0,
+            self.no_state if c0 is None else c0,
+            h_n,
+            c_n,
+            input.new_zeros(self.counters, dtype=torch.int64) if self.counters else None,
+            new(2, *self.state) if self.counters else None,
+            x_gates,
+            output,
+            *own,
+        )
+        run(self.launches, None, tensors)
+        return output, h_n, c_n
+
+
+def plan_for(strategy: str, spec: Spec, input: Tensor) -> PlainLayer | None:
+    """None if the layer runs stepwise."""
+    device = input.device
+    return _plan(strategy, spec, input.shape, input.dtype, device, card_of(device), switches())
+
+
+@planned
+def _plan(
+    strategy: str,
+    spec: Spec,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    device: torch.device,
+    card: Card,
+    _switches: Hashable,
+) -> PlainLayer | None:
+    tf32 = uses_tf32(spec, dtype)
+    found = strategies.sequences(strategy, spec, shape[-2], dtype, tf32, device, card)
+    return PlainLayer(found, spec, shape, dtype) if found else None
