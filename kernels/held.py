@@ -111,8 +111,10 @@ def hold(
             for i in tl.static_range(S.PIECES):
                 pieces += (_piece(own, i, BACKWARD, C, S),)
     # After the last pin, across which Triton would not hoist a tile's store out of the time loop.
-    for i in tl.static_range(len(pieces)):
-        tiles += (_as_tile(pieces[i], S.CHUNKS[i % S.PIECES], BACKWARD, S),)
+    if S.PARTS > 1:
+        for gate in tl.static_range(C.GATES):
+            for i in tl.static_range(S.PIECES):
+                tiles += (_as_tile(pieces[gate * S.PIECES + i], S.CHUNKS[i], BACKWARD, S),)
     return tiles
 
 

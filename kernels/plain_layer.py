@@ -30,12 +30,14 @@ class PlainLayer:
     def __init__(
         self, plan: strategies.Sequences, spec: Spec, shape: torch.Size, dtype: torch.dtype
     ) -> None:
-        (steps, batch, _), device = shape, plan.forward.device
+        (steps, batch, features), device = shape, plan.forward.device
         tokens, width, directions = steps * batch, spec.hidden_size, spec.directions
         self.bidirectional, self.has_c = spec.bidirectional, spec.cell.has_c
         self.counters, self.override = plan.counters, tf32_override(spec, dtype)
         self.no_state, self.no_reserve = null(dtype, device), null(compute_dtype(dtype), device)
         self.gates = (tokens, spec.cell.gates * width)
+        self.rows = ((tokens, features), (features, 1))
+        self.transposed = ((features, self.gates[1]), (1, features))
         self.state, self.output = (directions, batch, width), (steps, batch, directions * width)
 
         reserve, h0, c0, h_n, c_n, counters, exchange, x_gates, output, *own = map(slot, range(12))
@@ -54,16 +56,18 @@ class PlainLayer:
         reserve: Tensor | None,
     ) -> Result:
         """All but the input must be `aligned`."""
-        # torch reads sizes that are given one by one in half the time of a tuple.
-        x, new = input.flatten(0, 1), input.new_empty
+        # `as_strided` is quicker than the views that end in it, and sizes than a tuple of them.
+        x = input.as_strided(*self.rows) if input.is_contiguous() else input.flatten(0, 1)
+        new = input.new_empty
         if self.bidirectional:
             each, x_gates = len(weights) // 2, new(2, *self.gates)
             for direction in range(2):
-                planned_mm(self.override, x, weights[direction * each].t(), x_gates[direction])
+                ih = weights[direction * each].as_strided(*self.transposed)
+                planned_mm(self.override, x, ih, x_gates[direction])
             own: Any = [torch.stack((weights[i], weights[each + i])) for i in range(1, each)]
         else:
-            x_gates = planned_mm(self.override, x, weights[0].t(), new(*self.gates))
-            own = weights[1:]
+            ih, own = weights[0].as_strided(*self.transposed), weights[1:]
+            x_gates = planned_mm(self.override, x, ih, new(*self.gates))
         output, h_n = new(*self.output), new(*self.state)
         c_n = new(*self.state) if self.has_c else None
         tensors = (

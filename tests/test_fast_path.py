@@ -60,10 +60,11 @@ def test_a_planned_layer_reads_any_layout(triton_kernel, routed):
     for given in [*((other, h) for other in relaid(x)), *((x, other) for other in relaid(h))]:
         for _ in range(2):
             assert_same(ours(*given), stock(x, h))
-    for other in relaid(stock.weight_hh_l0.detach()):
-        ours.weight_hh_l0 = torch.nn.Parameter(other)
-        for _ in range(2):
-            assert_same(ours(x, h), stock(x, h))
+    for name, weight in stock.named_parameters():
+        for other in [*relaid(weight.detach()), torch.stack([-weight, weight]).detach()[1]]:
+            setattr(ours, name, torch.nn.Parameter(other))
+            for _ in range(2):
+                assert_same(ours(x, h), stock(x, h))
 
 
 def test_a_planned_layer_sees_new_weights(triton_kernel, routed):
