@@ -37,7 +37,7 @@ TITLES = {
     "decoder": "A further decoder step, both passes",
 }
 # Each round calls everything, so that a busy moment of the machine reaches all alike.
-_ROUNDS, _CALLS = 60, 10
+_ROUNDS, _SECONDS_EACH = 60, 0.03
 # With fewer, the noise of a call's fixed cost would hide that of its steps.
 _FEW_STEPS, _MORE_STEPS = 2, 1000
 
@@ -59,8 +59,8 @@ def _least_seconds(timed: dict[Any, Timed]) -> dict[Any, float]:
     for _ in range(_ROUNDS):
         for name, (context, call) in timed.items():
             with context():
-                for _ in range(_CALLS):
-                    start = time.perf_counter()
+                end = time.perf_counter() + _SECONDS_EACH
+                while (start := time.perf_counter()) < end:
                     call()
                     least[name] = min(least[name], time.perf_counter() - start)
     return least
