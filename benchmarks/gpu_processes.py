@@ -22,7 +22,7 @@ def worst(statuses: Sequence[str]) -> str:
 
 class Process:
     def __init__(self, command: Sequence[str], log: Path, environment: dict[str, str]) -> None:
-        self.log = log
+        self.log, self.fell_silent = log, False
         with log.open("wb") as file:
             self.popen = subprocess.Popen(
                 command,
@@ -66,9 +66,9 @@ class Process:
                 if new:
                     count, heard = count + len(new), time.monotonic()
                     yield from map(json.loads, new)
-                running = self.popen.poll() is None and time.monotonic() < min(
-                    end, heard + patience
-                )
+                running = self.popen.poll() is None and time.monotonic() < end
+                if running and time.monotonic() > heard + patience:
+                    running, self.fell_silent = False, True
             yield from map(json.loads, lines.read_text().split("\n")[count:-1])
         finally:
             self.stop()

@@ -24,7 +24,7 @@ from gpu_processes import ROOT, Outcome, Process, finish_all, worst
 
 HERE = ROOT / "benchmarks"
 # The usual parts in their order, and each one's largest share of the whole time.
-SHARES = {"headline": 1.0, "tests": 1.0, "sanitizer": 0.25, "compile": 0.4, "time": 1.0}
+SHARES = {"headline": 0.6, "tests": 1.0, "sanitizer": 0.25, "compile": 0.4, "time": 1.0}
 # On request only. The rest of the suite compiles a kernel for each of hundreds of shapes.
 SWEEP, ALL_TESTS = "sweep", "all-tests"
 # The parts that measure row by row, and where in the report their entries go.
@@ -34,6 +34,8 @@ TESTS = (
     " or real_clock or (test_cases and (float32 or bfloat16))"
 )
 REHEARSED_TESTS = "test_cases and interpreter and float32 and GRUCell"
+# In a row. A kernel that hangs is a candidate of most rows, and the tests must get their turn.
+_MOST_HANGS = 2
 _NO_TESTS_LEFT = 5  # pytest's exit status
 
 
@@ -127,8 +129,10 @@ class Run:
         return [key for key in self.keys[part] if re.search(self.options.rows, key)]
 
     def waiting(self, part: str) -> list[str]:
+        """Those that have failed come after those that were never tried."""
         entries = self.report[SECTIONS[part]]
-        return [key for key in self.wanted(part) if "error" in entries.get(key, ["error"])]
+        keys = [key for key in self.wanted(part) if "error" in entries.get(key, ["error"])]
+        return sorted(keys, key=entries.__contains__)
 
     def warm(self, part: str, end: float, **more: str) -> Outcome:
         """Fills Triton's and Inductor's caches on all cores. Whatever it times is discarded."""
@@ -148,16 +152,18 @@ class Run:
         self.need(gpu_build.LAUNCHER, gpu_build.CUDA)
         keys, entries = self.waiting(part), self.report[SECTIONS[part]]
         more |= self.new_cache("choices")
-        while keys and time.monotonic() < end:
+        hangs = 0
+        while keys and hangs < _MOST_HANGS and time.monotonic() < end:
             lines = self.new_file("rows.jsonl")
             process = self.start([*self.worker, "measure", part, str(lines), *keys], part, **more)
             for entry in process.follow(lines, end, self.options.row_seconds):
-                entries[keys.pop(0)] = entry
+                entries[keys.pop(0)], hangs = entry, 0
                 self.save()
             if keys and time.monotonic() < end:
-                entries[keys.pop(0)] = {"error": f"crashed or hung: {process.output(1000)}"}
+                entries[keys.pop(0)] = {"error": f"crashed or hung: {process.output()}"}
+                hangs += process.fell_silent
         faults = [key for key, entry in entries.items() if "error" in entry]
-        status = "timed out" if keys else "failed" if faults else "passed"
+        status = "timed out" if keys and hangs < _MOST_HANGS else "failed" if faults else "passed"
         return {"status": status, "failed": faults, "left": len(keys)}
 
     def headline(self, end: float) -> Outcome:

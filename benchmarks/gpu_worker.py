@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from recurra.kernels import defaults
@@ -28,6 +29,7 @@ from recurra._check.option_cases import CASES
 from recurra._check.results import evaluate
 from recurra._machine import describe_machine
 from recurra._table import format_table
+from recurra.ops.choice import measuring
 from recurra.ops.routing import backend, strategy
 
 REHEARSAL = "--rehearse" in sys.argv
@@ -125,11 +127,20 @@ def warm(part: str, *keys: str) -> None:
         sys.exit(f"{failures} of {len(keys)} failed")
 
 
+def _announced(try_candidate: Any, trial: Any, name: str, *rest: Any) -> Any:
+    """So that the log names a kernel that hangs or faults."""
+    print(f"trying {name}...", end=" ")
+    found = try_candidate(trial, name, *rest)
+    print("done")
+    return found
+
+
 def measure(part: str, path: str, *keys: str) -> None:
     every = jobs(part)
     for key in keys:
-        entry = every[key].measure()
-        print(key, entry.get("error", ""), entry.get("rejected", ""))
+        with patch.object(measuring, "_entry", partial(_announced, measuring._entry)):
+            entry = every[key].measure()
+        print(key, *(entry.get(field, "") for field in ("error", "rejected", "warnings")))
         _settle()
         with Path(path).open("a") as file:
             file.write(json.dumps(entry) + "\n")

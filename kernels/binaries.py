@@ -19,6 +19,7 @@ class Binary(NamedTuple):
 
     function: int
     context: int
+    device: int
     threads: int
     shared_bytes: int
     cooperative: bool
@@ -44,7 +45,8 @@ def describe(compiled: Any, arguments: tuple[Any, ...], device: int) -> Binary |
     compiled._init_handles()
     return Binary(
         compiled.function,
-        launcher.native.context_of(device),
+        launcher.native.primary_context(device),
+        device,
         32 * needs.num_warps,
         needs.shared,
         bool(needs.launch_cooperative_grid),

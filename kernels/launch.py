@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -150,8 +151,9 @@ def _collecting() -> Iterator[list[Any]]:
 def compile_side_by_side() -> Iterator[None]:
     """Meanwhile this thread's launches compute nothing. Their binaries compile on other threads,
     and are ready when the block ends. One that fails to compile raises when it is launched."""
-    cores = len(os.sched_getaffinity(0))
-    with ThreadPoolExecutor(min(cores, _MOST_COMPILERS), "recurra-compile") as pool:
+    threads = min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)
+    # Triton's compiler changes the warning filters, and overlapping ones would not restore them.
+    with warnings.catch_warnings(), ThreadPoolExecutor(threads, "recurra-compile") as pool:
         with triton.AsyncCompileMode(pool, ignore_errors=True), _collecting() as collected:
             yield
         for compiled in collected:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import SMALL, assert_identical, assert_same, each_case, loss, outcome, pair
+from support import SMALL, assert_identical, assert_same, each_case, loss, outcome, pair, python
 from torch.autograd import gradcheck, gradgradcheck
 from torch.func import functional_call
 from torch.nn.utils.rnn import PackedSequence
@@ -103,6 +103,25 @@ def test_nothing_is_saved_without_gradients(kernel):
         assert not saved
         ours(x)
     assert saved
+
+
+def test_a_backward_pass_stays_on_the_thread_that_forces_a_backend():
+    """Autograd's thread for a CUDA device would recompute a checkpoint on the default backend."""
+    with recurra.backend("reference"):
+        assert not torch.autograd.is_multithreading_enabled()
+    assert torch.autograd.is_multithreading_enabled()
+
+
+def test_work_can_be_set_apart_after_the_main_thread_has_ended():
+    script = """if True:
+        import threading, torch
+        from recurra.ops.apart import run_apart
+        def serve():
+            threading.main_thread().join()
+            print(run_apart(lambda: 6 * 7, torch.device("cpu")))
+        threading.Thread(target=serve).start()
+    """
+    assert python("-c", script).stdout == "42\n"
 
 
 def test_checkpointing_with_dropout(kernel):

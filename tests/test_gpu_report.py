@@ -58,7 +58,7 @@ WORKER = """if True:
     import sys, time
     for key in sys.argv[4:]:
         if key == "crashes": sys.exit("an illegal address")
-        if key == "hangs": time.sleep(600)
+        if key.startswith("hangs"): time.sleep(600)
         with open(sys.argv[3], "a") as file: print('{"ms": {}}', file=file)
 """
 
@@ -80,6 +80,16 @@ def test_a_crash_or_a_hang_costs_one_row_and_a_resumed_run_tries_only_those(scri
     assert rows["first"] == rows["last"] == {"ms": {}}
     assert "illegal address" in rows["crashes"]["error"] and "hung" in rows["hangs"]["error"]
     assert scripted("--resume").waiting("time") == ["crashes", "hangs"]
+
+
+def test_two_hangs_in_a_row_leave_the_time_to_the_next_part(scripted):
+    keys = {"time": ["hangs", "hangs too", "last"]}
+    run = scripted("--row-seconds", "1")
+    run.keys = keys
+    assert run.part("time") == "failed" and run.report["parts"]["time"]["left"] == 1
+    resumed = scripted("--resume")
+    resumed.keys = keys
+    assert resumed.waiting("time") == ["last", "hangs", "hangs too"]
 
 
 def test_a_part_ends_at_its_time_limit(scripted):

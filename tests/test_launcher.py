@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -114,6 +115,31 @@ def test_a_plan_follows_the_stream_and_the_device(card, case, name):
                 assert torch.cuda.current_device() == 0
             assert {each.stream for each in card.launches} == {stream.cuda_stream}
             assert_identical(found[-1], found[0])
+
+
+def test_a_threads_own_context_stays_and_a_thread_without_one_is_left_with_one(card):
+    from standin import driver  # importing it loads the stand-in's driver
+
+    source, target = numbers(16), numbers(16)
+
+    def contexts(enter):
+        own = enter()
+        kernel()((1,), source, target, 16, 3, 1.0, 1.0)
+        return own, card.launches[-1].context, driver.current_context()
+
+    primary = driver.primary_context(0)
+    assert contexts(lambda: primary) == (primary,) * 3
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(contexts, driver.current_context).result() == (None, primary, primary)
+        green, *found = pool.submit(contexts, lambda: driver.enter_green_context(0)).result()
+    assert green != primary and found == [green, green]
+
+
+def test_compiling_side_by_side_leaves_the_warning_filters(card):
+    before = list(warnings.filters)
+    with launch.compile_side_by_side():
+        warnings.simplefilter("ignore", DeprecationWarning)  # as overlapping compiles leave it
+    assert warnings.filters == before
 
 
 @each_work

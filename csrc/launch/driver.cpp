@@ -28,6 +28,7 @@ struct Driver {
   int (*launch)(const Config*, void* function, void** parameters, void** extra);
   int (*get_context)(void**);
   int (*set_context)(void*);
+  int (*get_device)(int*);
   int (*retain_context)(void**, int device);
   int (*describe_error)(int, const char**);
 };
@@ -46,6 +47,7 @@ const Driver& driver() {
     find(library, "cuLaunchKernelEx", driver.launch);
     find(library, "cuCtxGetCurrent", driver.get_context);
     find(library, "cuCtxSetCurrent", driver.set_context);
+    find(library, "cuCtxGetDevice", driver.get_device);
     find(library, "cuDevicePrimaryCtxRetain", driver.retain_context);
     find(library, "cuGetErrorString", driver.describe_error);
     return driver;
@@ -69,17 +71,20 @@ void* current_context() {
 
 }  // namespace
 
-void* context_of(int device) {
-  void* context = current_context();
-  if (!context) check(driver().retain_context(&context, device));
+void* primary_context(int device) {
+  void* context = nullptr;
+  check(driver().retain_context(&context, device));
   return context;
 }
 
-CurrentContext::CurrentContext(void* context) {
+CurrentContext::CurrentContext(const Binary& binary) {
   void* current = current_context();
-  if (current == context) return;
-  check(driver().set_context(context));
-  previous_ = current;
+  if (current == binary.context) return;
+  int device = 0;  // of a thread without a context, for the runtime
+  if (current) check(driver().get_device(&device));
+  if (!current || device != binary.device) check(driver().set_context(binary.context));
+  // Otherwise a new context stays, as after a call of the runtime. cuBLAS warns if it finds none.
+  if (device != binary.device) previous_ = current;
 }
 
 CurrentContext::~CurrentContext() {

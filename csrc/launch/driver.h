@@ -9,18 +9,20 @@ namespace recurra::launch {
 
 // A kernel that Triton has compiled, and loaded into a context.
 struct Binary {
-  void *function, *context;
+  void *function, *context;  // the device's primary context
+  int device;
   unsigned threads, shared_bytes;
   bool cooperative;
 };
 
 using Grid = std::array<unsigned, 3>;
 
-// Makes a context current on this thread, and then puts back the one that was. A thread that has
-// only had memory from torch's cache has none.
+// Puts this thread on the binary's device, and then back on the one that it had. Any context of
+// that device stays, such as a green one, because the default stream is the current context's. A
+// thread that has only had memory from torch's cache has none.
 class CurrentContext {
  public:
-  explicit CurrentContext(void* context);
+  explicit CurrentContext(const Binary& binary);
   ~CurrentContext();
   CurrentContext(const CurrentContext&) = delete;
   CurrentContext& operator=(const CurrentContext&) = delete;
@@ -29,8 +31,7 @@ class CurrentContext {
   std::optional<void*> previous_;  // if it was another; null for none
 };
 
-// The context that Triton loads into: the current one, or else the device's primary one.
-void* context_of(int device);
+void* primary_context(int device);
 
 void launch(const Binary& binary, const Grid& grid, void** parameters, void* stream);
 

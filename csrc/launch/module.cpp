@@ -13,7 +13,7 @@ namespace recurra::launch {
 namespace {
 
 // The fields of `Binary` in kernels/binaries.py.
-enum Field { kFunction, kContext, kThreads, kSharedBytes, kCooperative, kRoles };
+enum Field { kFunction, kContext, kDevice, kThreads, kSharedBytes, kCooperative, kRoles };
 // Room for most kernels' arguments.
 constexpr std::size_t kUsualWords = 96;
 
@@ -41,7 +41,7 @@ class Prepared {
   }
 
   bool is_direct() const { return !loaded_.is_none(); }
-  void* context() const { return binary_.context; }
+  const Binary& binary() const { return binary_; }
 
   void take(Index step, void* stream) {
     grid_.go_to(step);
@@ -58,8 +58,11 @@ class Prepared {
 
  private:
   void bind(const py::tuple& fields) {
-    binary_ = {PyLong_AsVoidPtr(fields[kFunction].ptr()), PyLong_AsVoidPtr(fields[kContext].ptr()),
-               fields[kThreads].cast<unsigned>(), fields[kSharedBytes].cast<unsigned>(),
+    binary_ = {PyLong_AsVoidPtr(fields[kFunction].ptr()),
+               PyLong_AsVoidPtr(fields[kContext].ptr()),
+               fields[kDevice].cast<int>(),
+               fields[kThreads].cast<unsigned>(),
+               fields[kSharedBytes].cast<unsigned>(),
                fields[kCooperative].cast<bool>()};
     const auto roles = fields[kRoles].cast<std::string_view>();
     if (roles.size() != words_.values.size()) throw py::value_error("a role for each argument");
@@ -96,7 +99,7 @@ bool run(const py::sequence& launches, py::handle range, const py::tuple& slots,
     if (!prepared.emplace_back(each, steps, slots).is_direct()) return false;
   }
   const py::gil_scoped_release release;  // a launch waits if the queue is full
-  const CurrentContext context(prepared[0].context());
+  const CurrentContext context(prepared[0].binary());
   for (Index i = 0; i < steps.count; ++i) {
     for (Prepared& each : prepared) each.take(steps[i], reinterpret_cast<void*>(stream));
   }
@@ -116,6 +119,6 @@ PYBIND11_MODULE(_driver, module) {
   });
   module.def("signature", signature);
   module.def("run", run);
-  module.def("context_of",
-             [](int device) { return reinterpret_cast<std::uintptr_t>(context_of(device)); });
+  module.def("primary_context",
+             [](int device) { return reinterpret_cast<std::uintptr_t>(primary_context(device)); });
 }

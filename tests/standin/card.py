@@ -157,7 +157,7 @@ def _check(launch):
         raise _Refused(Error.INVALID_HANDLE, "launched after it was unloaded")
     if launch.context is None:
         raise _Refused(Error.INVALID_CONTEXT, "launched by a thread that has no context")
-    if launch.context != launch.kernel.context:
+    if (launch.context - launch.kernel.context) % driver.DEVICES:
         raise _Refused(Error.INVALID_HANDLE, "launched in another device's context")
     stream = streams.by_handle(launch.stream)
     if stream is None or stream.device_index != driver.current_device():

@@ -70,6 +70,12 @@ def set_device(device):
     _library.cuCtxSetCurrent(primary_context(device))
 
 
+def enter_green_context(device):
+    """Gives its handle. It shares the primary context's kernels."""
+    _library.cuCtxSetCurrent(primary_context(device) + DEVICES)
+    return current_context()
+
+
 def on_launch(function):
     """`function(request)` gives the driver's error code."""
     callback = ctypes.CFUNCTYPE(c_int, POINTER(Request))(lambda request: function(request[0]))

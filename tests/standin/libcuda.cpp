@@ -24,7 +24,7 @@ struct Launch {
 
 constexpr int kDevices = 2;
 
-// A device has only its primary context, whose handle is the device's number plus one.
+// A context's handle is its device's number plus one, and then plus kDevices for a green one.
 thread_local CUcontext current_context = nullptr;
 CUresult (*on_launch)(const Launch*) = nullptr;
 
@@ -60,7 +60,9 @@ extern "C" {
 void standin_on_launch(CUresult (*function)(const Launch*)) { on_launch = function; }
 
 // -1 if the thread has no context.
-int standin_current_device() { return reinterpret_cast<std::intptr_t>(current_context) - 1; }
+int standin_current_device() {
+  return (reinterpret_cast<std::intptr_t>(current_context) - 1) % kDevices;
+}
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
                           void**) {

@@ -69,9 +69,11 @@ def _noting_warnings(entry: dict[str, Any]) -> Iterator[None]:
     """A kernel that fails the autotuner's check is dropped with a warning, and the row goes on."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "recurra")
-        yield
-    if ours := [text for each in caught if (text := str(each.message)).startswith("recurra")]:
-        entry["warnings"] = ours
+        try:
+            yield
+        finally:  # after a fault on the card, only the warning names the kernel
+            if ours := [text for w in caught if (text := str(w.message)).startswith("recurra")]:
+                entry["warnings"] = ours
 
 
 def _launcher(contender: Contender) -> str:

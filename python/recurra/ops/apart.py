@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from threading import Thread
 from typing import TypeVar
 
 import torch
@@ -27,5 +28,17 @@ def run_apart(function: Callable[[], T], device: torch.device) -> T:
         with alone, torch.cuda.device(device), torch.cuda.stream(stream):
             return function()
 
-    with ThreadPoolExecutor(1, "recurra") as pool:
-        return pool.submit(run).result()
+    def report() -> None:
+        try:
+            outcome.set_result(run())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # An executor would refuse the work once the main thread has ended.
+    outcome: Future[T] = Future()
+    thread = Thread(target=report, name="recurra")
+    thread.start()
+    try:
+        return outcome.result()
+    finally:
+        thread.join()

@@ -73,6 +73,13 @@ def _using(settings: _Settings) -> Iterator[None]:
 
 
 @contextmanager
+def _forcing(settings: _Settings) -> Iterator[None]:
+    """A CUDA backward pass would run on a thread of autograd's, which does not see the settings."""
+    with _using(settings), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@contextmanager
 def backend(name: str) -> Iterator[None]:
     """Runs this thread's recurra calls on one backend; a call that it cannot run raises.
 
@@ -84,7 +91,7 @@ def backend(name: str) -> Iterator[None]:
     """
     if name not in BACKENDS:
         raise ValueError(f"backend: name must be one of {', '.join(BACKENDS)}; got {name!r}")
-    with _using(_settings.get()._replace(forced=name)):
+    with _forcing(_settings.get()._replace(forced=name)):
         yield
 
 
@@ -92,7 +99,7 @@ def backend(name: str) -> Iterator[None]:
 def strategy(name: str) -> Iterator[None]:
     """Forces one of the recurrent strategies, and its backend; or, if empty, Triton."""
     forced = "cuda" if name in cuda.STRATEGIES else "triton"
-    with _using(_settings.get()._replace(forced=forced, strategy=name)):
+    with _forcing(_settings.get()._replace(forced=forced, strategy=name)):
         yield
 
 
