@@ -137,6 +137,10 @@ def forward_sequence(
         place, span = (direction, rows, units), _lengths(layer, sizes, rows)
         x_biases = step.per_gate(layer.bias_ih, place, C)
         r_biases = step.per_gate(layer.bias_hh, place, C)
+        # Their sum takes fewer registers, above all in the layout of the product.
+        if C.SUMS_GATES and layer.bias_hh is not None:
+            r_biases = step.biased(r_biases, x_biases)
+            x_biases = step.per_gate(None, place, C)
         factor = _load_state(layer.dropout_mask, sizes, place, C, S)
         h, c = (
             _load_state(states.h_in, sizes, place, C, S),
