@@ -53,7 +53,7 @@ def constants(options: Options, inputs: Inputs, kept: int, backward: bool) -> Co
         card_of(query.device).architecture,
         "one-query" if single else "additive" if additive else "dot",
         "backward" if backward else "forward",
-        "wide" if width > 256 else "narrow",
+        "wide" if width > 64 else "narrow",
         *defaults.precision(size, tf32),
     )
     depth = own["depth"]

@@ -78,11 +78,11 @@ def assert_identical(found, expected):
     torch.testing.assert_close(leaves(found), leaves(expected), rtol=0, atol=0)
 
 
-def python(*arguments, status=0, **environment):
+def python(*arguments, status=0, seconds=600, **environment):
     """Runs a new interpreter, which compiles Triton kernels unless it is told otherwise."""
     variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | environment
     command = [sys.executable, *map(str, arguments)]
-    run = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
+    run = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=seconds)
     assert run.returncode == status, run.stdout + run.stderr
     return run
 

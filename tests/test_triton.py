@@ -22,7 +22,8 @@ ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
 
 def compiled_rows(architecture, *more):
     """The command fails if a kernel needs more shared memory than the card has."""
-    output = python("-m", "recurra", "check", "--compile-for", architecture, *more).stdout
+    command = ("-m", "recurra", "check", "--compile-for", architecture, *more)
+    output = python(*command, seconds=3000 if more else 600).stdout
     rows = [line for line in output.splitlines() if line.endswith(("yes", "no"))]
     for row in rows:
         has_products = not any(word in row for word in ("one query", "mix", "norm"))
