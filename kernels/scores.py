@@ -108,7 +108,7 @@ def row_products(
     place, queries, live, keys, used = tile
     total = tl.zeros((queries.shape[0], keys.shape[0]), C.WIDE)
     # The factor is 1. Knowing the bound, the compiler would unroll a wide product until it spills.
-    for start in range(0, WIDTH * tl.num_programs(2) if WIDTH > 2 * CHUNK else WIDTH, CHUNK):
+    for start in range(0, tl.num_programs(2) * WIDTH if WIDTH > 2 * CHUNK else WIDTH, CHUNK):
         d = start + tl.arange(0, CHUNK)
         a = load_tile(
             left, place, queries[:, None], d[None, :], live[:, None] & (d < WIDTH)[None, :]

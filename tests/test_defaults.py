@@ -69,7 +69,7 @@ def test_cached_plans_follow_the_defaults():
 def test_a_measurement_does_not_outlive_its_defaults(tmp_path, monkeypatch):
     monkeypatch.setenv("RECURRA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(store, "_known", {})
-    place, record = ("a shape class", torch.device("cpu")), {"resident": [1.0, 2.0]}
+    place, record = ("a shape class", torch.device("cpu")), {"resident": [[4, 1.0], [32, 2.0]]}
     store.keep(*place, record, True)
     with defaults.using(with_entry("resident", {"warps": 1})):
         assert store.recall(*place) is None
