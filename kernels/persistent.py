@@ -74,11 +74,13 @@ def _moment(
 ) -> tl.tuple:
     """At the step that is the tile's `index`-th. Beyond either end no token is real."""
     lengths, longest = span
-    t = tl.where(place[0] == 0, index, longest - 1 - index).to(tl.int64)
+    t = tl.where(place[0] == 0, index, longest - 1 - index)
+    live = t < tl.where(t >= 0, lengths, t)  # in 64 bits, this takes 15 more registers
+    t = t.to(tl.int64)
     first = t * sizes[1]
     if offsets is not None:
         first = tl.load(offsets + t, (t >= 0) & (t < longest), other=0)
-    return step.moment_of(layer, sizes, place, t, first, t < tl.where(t >= 0, lengths, t))
+    return step.moment_of(layer, sizes, place, t, first, live)
 
 
 @triton.jit
