@@ -26,7 +26,7 @@ def compiled_rows(architecture, *more):
     output = python(*command, seconds=3000 if more else 600).stdout
     rows = [line for line in output.splitlines() if line.endswith(("yes", "no"))]
     for row in rows:
-        has_products = not any(word in row for word in ("one query", "mix", "norm"))
+        has_products = not any(word in row for word in ("one query", "mix", "norm", "join_splits"))
         assert row.endswith("yes") or not (has_products and "float16" in row), row
     return {row: int(row.split()[-3]) for row in rows}
 

@@ -169,15 +169,20 @@ def _compile_mix_row(capability: int, row: MixRow, dtype: torch.dtype) -> list[A
     return list(kernels)
 
 
+def _compile_decoder_attention(
+    capability: int, row: DecoderRow, dtype: torch.dtype, queries: int
+) -> list[Any]:
+    score = "dot" if row.like == "Luong" else "additive"
+    own = AttentionRow("", "", score, 1, 1, queries, row.steps, row.width, True, ragged=True)
+    return _compile_attention_row(capability, own, dtype)
+
+
 def _compile_decoder_row(capability: int, row: DecoderRow, dtype: torch.dtype) -> list[Any]:
-    """Its loop runs the kernels of a cell, and of attention for one query and for all."""
-    spec = Spec(LSTM, 1, row.width, single_step=True)
-    found = compile_layer(capability, Layer(spec, row.batch, dtype))
-    for queries in (1, row.steps):
-        score = "dot" if row.like == "Luong" else "additive"
-        own = AttentionRow("", "", score, 1, 1, queries, row.steps, row.width, True, ragged=True)
-        found += _compile_attention_row(capability, own, dtype)
-    return found
+    """Its cell, and the attention of all steps at once, which gives the keys' gradients."""
+    cell = compile_layer(
+        capability, Layer(Spec(LSTM, 1, row.width, single_step=True), row.batch, dtype)
+    )
+    return cell + _compile_decoder_attention(capability, row, dtype, row.steps)
 
 
 _Job = tuple[str, torch.dtype, Callable[[], list[Any]]]
@@ -190,11 +195,11 @@ def _row_jobs(capability: int) -> Iterator[_Job]:
     for row in (row for row in ROWS if not row.name.endswith("-x8")):
         for dtype in row.gpu_dtypes:
             compile_row = others.get(row.family, _compile_layer_row)
-            yield (
-                f"{row.name}, {row.describe()}, {row.mode}",
-                dtype,
-                partial(compile_row, capability, row, dtype),
-            )
+            name = f"{row.name}, {row.describe()}, {row.mode}"
+            yield name, dtype, partial(compile_row, capability, row, dtype)
+            if isinstance(row, DecoderRow):
+                one = partial(_compile_decoder_attention, capability, row, dtype, 1)
+                yield f"{name}, one query", dtype, one
 
 
 def _sample_jobs(capability: int) -> Iterator[_Job]:
