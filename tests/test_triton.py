@@ -45,7 +45,9 @@ def test_the_kernels_compile_and_fit(architecture):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_kernels_of_every_benchmark_row_compile_and_fit(architecture):
     spills = compiled_rows(architecture, "--rows")
-    assert sum("flashrnn" in row and "_sequence" in row for row in spills) == 8
+    # Two passes in two dtypes, for each plan. 16 units' weights take 96 of sm_120's 99 KiB.
+    plans = 1 if architecture == "sm_120" else 2
+    assert sum("flashrnn" in row and "_sequence" in row for row in spills) == 4 * plans
     assert architecture != "sm_90" or not {row for row in spills if spills[row]}
 
 
