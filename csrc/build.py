@@ -273,7 +273,8 @@ def main() -> int:
     options = parser.parse_args()
     folder = CSRC.parent / "build" / f"tests-{options.sanitize or 'plain'}"
     sanitize = [f"-fsanitize={options.sanitize}"] if options.sanitize else []
-    flags = ["-O1", "-g1", "-Werror", "-DRECURRA_CHECK_MEMORY", "-fno-sanitize-recover=all"]
+    # Optimising instrumented kernels takes far longer than it saves in running them.
+    flags = ["-O0", "-g1", "-Werror", "-DRECURRA_CHECK_MEMORY", "-fno-sanitize-recover=all"]
     sources = sources_in("tests")
     wide, pairs = not runs_here("__AVX512VL__"), runs_here("__AVX512BF16__")
     objects = compile_commands(folder, sources, [*flags, *sanitize], wide=wide, pairs=pairs)

@@ -33,7 +33,14 @@ def wrong_gradients(monkeypatch):
 
 
 def test_check_compares_every_instruction_set():
-    output = python("-m", "recurra", "check").stdout
+    """On a sample of its cases, for test_accuracy.py runs each of them on each set."""
+    code = """if True:
+        import runpy
+        from recurra._check import command
+        command.CASES, command.LARGE_CASES = command.CASES[::3], command.LARGE_CASES[:1]
+        runpy.run_module("recurra", run_name="__main__")
+    """
+    output = python("-c", code, "check").stdout
     assert torch.__version__ in output and "FAILED" not in output
     for name in extension.instruction_sets():
         assert output.count(f"cpu ({name})") == 4

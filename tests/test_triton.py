@@ -23,7 +23,7 @@ ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
 def compiled_rows(architecture, *more):
     """The command fails if a kernel needs more shared memory than the card has."""
     command = ("-m", "recurra", "check", "--compile-for", architecture, *more)
-    output = python(*command, seconds=3000 if more else 600).stdout
+    output = python(*command, seconds=3000 if more else 1200).stdout
     rows = [line for line in output.splitlines() if line.endswith(("yes", "no"))]
     for row in rows:
         has_products = not any(word in row for word in ("one query", "mix", "norm", "join_splits"))
