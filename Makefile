@@ -2,7 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CPP := $(shell find csrc tests/standin -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+CPP := $(shell find csrc tests/standin -name third_party -prune -o \
+	'(' -name '*.h' -o -name '*.cpp' -o -name '*.cu' ')' -print)
 
 .PHONY: bench build check example figures format gpu-report host-time lint test test-cpp \
 	test-install test-models test-slow test-standin

@@ -1,45 +1,37 @@
 """Adds the C++ and CUDA extensions to the package that pyproject.toml describes."""
 
 import runpy
-import sys
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 BUILD = runpy.run_path(str(Path(__file__).parent / "csrc" / "build.py"))
+PARTS = {f"recurra._core._{part}": part for part in BUILD["EXTENSIONS"]}
 
 
-# For each extension: its builder, and what it is called in a message.
-KINDS = {
-    "recurra.native._cpu": ("build_extension", "CPU kernels"),
-    "recurra.kernels._driver": ("build_launcher", "C++ launcher of Triton kernels"),
-    "recurra.native._cuda": ("build_cuda_extension", "CUDA C++ kernels"),
-}
-
-
-class BuildWithNinja(build_ext):
+class BuildWithCMake(build_ext):
     """Without a toolchain the package installs anyway, and runs on its other backends."""
 
+    def build_extension(self, extension: Extension) -> bool:
+        part, output = PARTS[extension.name], Path(self.get_ext_fullpath(extension.name))
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.unlink(missing_ok=True)
+        try:
+            shutil.copy2(BUILD["build"](part), output)
+        except BUILD["ToolchainError"] as error:
+            self.warn(f"recurra's {BUILD['EXTENSIONS'][part]} could not be built: {error}")
+        return output.exists()
+
     def build_extensions(self) -> None:
-        built = []
-        for extension in self.extensions:
-            builder, title = KINDS[extension.name]
-            folder = (
-                Path("build") / f"{extension.name.split('._')[1]}-{sys.implementation.cache_tag}"
-            )
-            output = Path(self.get_ext_fullpath(extension.name))
-            try:
-                BUILD[builder](folder, output)
-            except BUILD["ToolchainError"] as error:
-                self.warn(f"recurra's {title} could not be built: {error}")
-                output.unlink(missing_ok=True)
-                break  # each needs all that the one before it does
-            built.append(extension)
-        self.extensions = built
+        with ThreadPoolExecutor() as pool:
+            built = list(pool.map(self.build_extension, self.extensions))
+        self.extensions = [own for own, done in zip(self.extensions, built, strict=True) if done]
 
 
 setup(
-    ext_modules=[Extension(name, sources=[]) for name in KINDS],
-    cmdclass={"build_ext": BuildWithNinja},
+    ext_modules=[Extension(name, sources=[]) for name in PARTS],
+    cmdclass={"build_ext": BuildWithCMake},
 )

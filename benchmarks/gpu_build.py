@@ -8,18 +8,12 @@ from __future__ import annotations
 import runpy
 import shutil
 import sys
-import sysconfig
 from pathlib import Path
 
 from gpu_processes import ROOT
 
 LAUNCHER, CUDA, CPU = "driver", "cuda", "cpu"
-# For each extension: its package, and its builder in csrc/build.py.
-EXTENSIONS = {
-    LAUNCHER: ("kernels", "build_launcher"),
-    CUDA: ("native", "build_cuda_extension"),
-    CPU: ("native", "build_extension"),
-}
+EXTENSIONS = (LAUNCHER, CUDA, CPU)
 NO_TOOLCHAIN = 3  # an exit status
 
 
@@ -31,15 +25,13 @@ def copy_python(site: Path) -> None:
 
 
 def main(name: str, site: Path) -> int:
-    build, (package, builder) = runpy.run_path(str(ROOT / "csrc" / "build.py")), EXTENSIONS[name]
-    folder = ROOT / "build" / f"{name}-{sys.implementation.cache_tag}"  # the objects of setup.py
-    draft = site / f"_{name}{sysconfig.get_config_var('EXT_SUFFIX')}"
+    build = runpy.run_path(str(ROOT / "csrc" / "build.py"))
     try:
-        build[builder](folder, draft)
+        draft = Path(shutil.copy(build["build"](name), site))
     except build["ToolchainError"] as error:
         print(error)
         return NO_TOOLCHAIN
-    draft.replace(site / "recurra" / package / draft.name)  # nobody may import half a file
+    draft.replace(site / "recurra" / "_core" / draft.name)  # nobody may import half a file
     return 0
 
 

@@ -13,24 +13,24 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from recurra.kernels import defaults
+from recurra.kernels.common import defaults
 
-from recurra._bench import headline, sweep
-from recurra._bench.contenders import Row
-from recurra._bench.measure import measure as measure_row
-from recurra._bench.rows import ROWS
-from recurra._check import cuda_cases
-from recurra._check.attention_cases import AttentionCase
-from recurra._check.cases import Case
-from recurra._check.compare import without_tf32
-from recurra._check.decoder_cases import DecoderCase
-from recurra._check.mix_cases import MixCase
-from recurra._check.option_cases import CASES
-from recurra._check.results import evaluate
-from recurra._machine import describe_machine
-from recurra._table import format_table
-from recurra.ops.choice import measuring
-from recurra.ops.routing import backend, strategy
+from recurra._core.autotune import measuring, store
+from recurra._core.routing import backend, strategy
+from recurra._core.table import format_table
+from recurra._tools.benchmarks import headline, sweep
+from recurra._tools.benchmarks.contenders import Row
+from recurra._tools.benchmarks.measure import measure as measure_row
+from recurra._tools.benchmarks.rows import ROWS
+from recurra._tools.machine import describe_machine
+from recurra._tools.oracle import cuda_cases
+from recurra._tools.oracle.attention_cases import AttentionCase
+from recurra._tools.oracle.compare import without_tf32
+from recurra._tools.oracle.decoder_cases import DecoderCase
+from recurra._tools.oracle.mix_cases import MixCase
+from recurra._tools.oracle.option_cases import CASES
+from recurra._tools.oracle.recurrence_cases import Case
+from recurra._tools.oracle.results import evaluate
 
 REHEARSAL = "--rehearse" in sys.argv
 DEVICE = torch.device("cpu") if REHEARSAL else torch.device("cuda", 0)
@@ -101,7 +101,7 @@ def describe(path: str) -> None:
     found = {
         "machine": {name: own for name, own in machine.items() if name not in (*_HOST, *_BUILT)},
         "host": {name: machine[name] for name in _HOST},
-        "defaults": defaults.digest,
+        "defaults": store.defaults_digest,
         "keys": {part: list(jobs(part)) for part in ("headline", "time", "sweep")},
     }
     Path(path).write_text(json.dumps(found))

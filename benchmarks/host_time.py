@@ -24,11 +24,11 @@ from unittest.mock import patch
 import torch
 import triton
 import triton.language as tl
-from recurra.kernels import launch, launcher, plans
+from recurra.kernels.common import cards, launch
 
 import recurra
-from recurra.ops import routing
-from recurra.ops.choice import measuring, notice
+from recurra._core import launcher, routing
+from recurra._core.autotune import measuring, notice
 
 TITLES = {
     "step": "A further stepwise step, in the slower pass",
@@ -107,9 +107,8 @@ def host_seconds() -> dict[str, float]:
     with (
         patch.object(routing, "why_unavailable", lambda name, device: ""),
         patch.object(routing, "usual_backend", lambda like: "triton"),
-        patch.object(launch, "INTERPRETER", plans.typical_card(90)),
-        patch("recurra.ops.recurrence.try_forward", None),
-        patch("recurra.ops.attention.try_forward", None),
+        patch.object(launch, "INTERPRETER", cards.typical_card(90)),
+        patch("recurra._core.dispatch.FAST_SETTINGS", ()),
         patch("torch.mm", lambda a, b, out: out),
     ):
         torch.set_flush_denormal(True)  # torch's own ops meet memory that nothing has written

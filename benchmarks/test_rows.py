@@ -5,9 +5,9 @@ import functools
 import pytest
 import torch
 
-from recurra._bench import timing
-from recurra._bench.contenders import COMPILED, COPY, ONNX_RUNTIME, PLAIN, RECURRA, TORCH
-from recurra._bench.rows import default_rows
+from recurra._tools.benchmarks import timing
+from recurra._tools.benchmarks.contenders import COMPILED, COPY, ONNX_RUNTIME, PLAIN, RECURRA, TORCH
+from recurra._tools.benchmarks.rows import default_rows
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

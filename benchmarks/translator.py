@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import recurra
-from recurra._check.decoder_cases import eager_loop
+from recurra._tools.oracle.decoder_cases import eager_loop
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 

@@ -14,26 +14,17 @@ namespace recurra::RECURRA_ISA {
 namespace {
 
 // A build with kPairs is given recurrence in bfloat16 alone (see dispatch.cpp).
-template <template <class, class> class Loop, class Problem>
+template <template <class> class Loop, class Problem>
 void run(const Problem& problem) {
-  with_cell(problem.layer.cell, [&](auto cell) {
-    using Widest = std::conditional_t<kPairs, float, double>;
-    if (problem.layer.dtype == Dtype::kFloat64) {
-      Loop<decltype(cell), Widest>(problem).run();
-    } else {
-      Loop<decltype(cell), float>(problem).run();
-    }
-  });
+  using Widest = std::conditional_t<kPairs, float, double>;
+  if (problem.layer.dtype == Dtype::kFloat64) return Loop<Widest>(problem).run();
+  Loop<float>(problem).run();
 }
 
-template <template <class, class> class Loop, class Problem>
+template <template <class> class Loop, class Problem>
 void decode(const Problem& problem) {
-  const auto run_with = [&](auto cell) {
-    if (problem.cells[0].dtype == Dtype::kFloat64)
-      return Loop<decltype(cell), double>(problem).run();
-    Loop<decltype(cell), float>(problem).run();
-  };
-  problem.cells[0].cell == CellKind::kLstm ? run_with(Lstm{}) : run_with(Gru{});
+  if (problem.cells[0].dtype == Dtype::kFloat64) return Loop<double>(problem).run();
+  Loop<float>(problem).run();
 }
 
 template <auto Single, auto Double, class Problem>

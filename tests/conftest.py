@@ -8,9 +8,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import recurra
-from recurra._check.compare import without_tf32
-from recurra._spec.caches import forget_plans
-from recurra.native import extension
+from recurra._core import extension
+from recurra._core.caches import forget_plans
+from recurra._tools.oracle.compare import without_tf32
 
 settings.register_profile(
     "seeded",

@@ -11,8 +11,8 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import triton.language as tl
-from recurra.kernels import launch as launching
-from recurra.kernels.operands import Strided
+from recurra.kernels.common import launch as launching
+from recurra.kernels.common.operands import Strided
 from schedules import Schedule
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle

@@ -1,6 +1,7 @@
 import functools
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,12 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from recurra._check.cases import Case
-from recurra._check.compare import Oracle
-from recurra._check.results import leaves, map_tensors
-from recurra._spec import KERNEL_DTYPES
+from recurra._core.dtypes import KERNEL_DTYPES
+from recurra._tools.oracle.compare import Oracle
+from recurra._tools.oracle.recurrence_cases import Case
+from recurra._tools.oracle.results import leaves, map_tensors
 
 TESTS = Path(__file__).parent
+COMPILER = shlex.split(os.environ.get("CXX") or "c++")
 
 # Small enough to run many times in the interpreter.
 SMALL = [

@@ -18,10 +18,10 @@ from support import (
 )
 
 import recurra
-from recurra._check.cases import Case
-from recurra._check.command import CASES, LARGE_CASES
-from recurra._check.compare import Oracle
-from recurra._spec import KERNEL_DTYPES
+from recurra._core.dtypes import KERNEL_DTYPES
+from recurra._tools.check import CASES, LARGE_CASES
+from recurra._tools.oracle.compare import Oracle
+from recurra._tools.oracle.recurrence_cases import Case
 
 
 @each_case(CASES + LARGE_CASES)

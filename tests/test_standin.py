@@ -8,13 +8,13 @@ import torch
 from standin import Unsupported
 from support import assert_identical, outcome, pair
 
-from recurra._check.cases import Case
-from recurra.ops.routing import strategy
+from recurra._core.routing import strategy
+from recurra._tools.oracle.recurrence_cases import Case
 
 triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
-from recurra.kernels import plain_layer  # noqa: E402
+from recurra.kernels.recurrence import plain_layer  # noqa: E402
 from standin.execution import Program  # noqa: E402
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("card")]

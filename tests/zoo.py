@@ -6,7 +6,7 @@ from torch import nn
 
 import recurra
 from recurra import functional
-from recurra._check.results import leaves
+from recurra._tools.oracle.results import leaves
 from recurra.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 
 

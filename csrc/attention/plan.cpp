@@ -9,7 +9,7 @@ namespace {
 // waits for a cache, as those of a single query do.
 constexpr double kSlowOperation = 8;
 // About eight microseconds, several times what it costs to start a thread.
-constexpr double kWorkPerThread = 384 << 10;
+constexpr double kOperationsPerThread = 384 << 10;
 // Each part of a head loads the keys for itself, which takes as long as a few queries.
 constexpr Index kLeastQueries = 16;
 // Each part also has its own copies of the keys, the values and their gradients.
@@ -22,7 +22,7 @@ AttentionPlan plan_attention(const Attention& p, bool backward) {
   const bool single = p.queries == 1;
   const double pair = p.width * (p.weight ? kSlowOperation : 1) + p.value_width;
   const double work = pair * heads * p.queries * p.band() * (single ? kSlowOperation / 2 : 1);
-  const double worth = work * (backward ? 2 : 1) / kWorkPerThread;
+  const double worth = work * (backward ? 2 : 1) / kOperationsPerThread;
   const Index threads = worth < 2 ? 1 : thread_count();
   AttentionPlan plan;
   plan.workers = worth < threads ? larger(static_cast<Index>(worth), 1) : threads;

@@ -63,7 +63,9 @@ class Member {
       : progress_(progress), slices_(slices), own_(own) {}
 
   template <class F>
-  void phase(F&& work) {
+  void phase(F&& body) {
+    // Inlined, it would be compiled three times.
+    const auto work = [&](Index slice) __attribute__((noinline)) { body(slice); };
     if (slices_ == 1) return work(Index{0});
     ++phase_;
     const auto run = [&](Index slice) {

@@ -13,7 +13,7 @@
 #include "cuda/unit.h"
 
 #ifdef RECURRA_CLUSTERS
-#include "cuda/held.h"
+#include "cuda/weight_tiles.h"
 #endif
 
 namespace recurra::gpu {
@@ -59,7 +59,7 @@ cluster_forward(RECURRA_PARAMETER Arguments arguments) {
   const Job& job = arguments.job;
   const auto& w = job.weights[block_z()];
   const Sequence sequence(job);
-  const Held<S, U::kGates, false> held(arguments.division, w.hh, job.hidden);
+  const WeightTiles<S, U::kGates, false> held(arguments.division, w.hh, job.hidden);
   const int unit = held.unit() < 0 ? 0 : held.unit();
 
   float bias[U::kGates], recurrent_bias[U::kGates];
@@ -121,7 +121,8 @@ cluster_backward(RECURRA_PARAMETER Arguments arguments) {
   using U = Unit<Cell, S>;
   const Job& job = arguments.job;
   const Sequence sequence(job);
-  const Held<S, U::kGates, true> held(arguments.division, job.weights[block_z()].hh, job.hidden);
+  const WeightTiles<S, U::kGates, true> held(arguments.division, job.weights[block_z()].hh,
+                                             job.hidden);
   const int unit = held.unit() < 0 ? 0 : held.unit();
 
   typename U::Backward s;

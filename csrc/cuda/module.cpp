@@ -1,6 +1,6 @@
-// recurra.native._cuda. Every argument is checked before a pointer is used.
+// recurra._core._cuda. Every argument is checked before a pointer is used.
 //
-// `description` is a tuple with the fields of a Spec. A call that cannot be taken as it is gives
+// `description` is a tuple with the fields of an RNNConfig. A call that cannot be taken as it is gives
 // None or false, and launches nothing.
 #include <vector>
 
@@ -185,7 +185,7 @@ py::object step(py::handle description, py::handle input, py::handle h0, py::han
 }
 
 // For one time-major layer, a cluster's pass or, if `cell`, a step's backward pass. `buffers` is
-// that of recurra/native/cuda.py, whose offsets are trusted.
+// that of _recurrence/cuda.py, whose offsets are trusted.
 bool walk(py::handle description, bool cell, bool backward, Index steps, Index batch, Index tokens,
           py::handle weights, py::handle buffers, std::uintptr_t stream) try {
   Fields given(buffers, 12);
@@ -253,5 +253,5 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("step", gpu::step);
   module.def("walk", gpu::walk);
   module.def("covers", gpu::covers);
-  module.attr("device_type") = gpu::kDeviceType == kDlCpu ? "cpu" : "cuda";
+  module.attr("device_type") = gpu::kDeviceType == kDLCPU ? "cpu" : "cuda";
 }

@@ -6,7 +6,7 @@
 
 namespace recurra::RECURRA_ISA {
 
-template <class Cell, class T>
+template <class T>
 class DecoderBackwardLoop : DecoderTeam<T> {
   using Team = DecoderTeam<T>;
   using Team::columns, Team::matrix, Team::scratch_, Team::slices_, Team::slot, Team::pack_;
@@ -37,8 +37,6 @@ class DecoderBackwardLoop : DecoderTeam<T> {
   }
 
  private:
-  static constexpr CellShape kShape = shape_of(Cell::kKind);
-
   struct State {
     Rows<T> dh, dc;
   };
@@ -54,18 +52,18 @@ class DecoderBackwardLoop : DecoderTeam<T> {
     T* unused;  // attention's share of the score weight's gradient
   };
 
-  bool has_norm() const { return kShape.has_c && p_.cells[0].has_norm(); }
+  bool has_norm() const { return shape_.has_c && p_.cells[0].has_norm(); }
   Rows<T> top() const { return states_[p_.layers - 1].dh; }
   Rows<T> per_gate(void* data, Index layer, Index t) const {
-    return slot(data, layer * p_.steps + t, kShape.gates * H);
+    return slot(data, layer * p_.steps + t, shape_.gates * H);
   }
 
   void set_up() {
-    const Index B = p_.batch, G = kShape.gates * H, V = p_.context_size();
+    const Index B = p_.batch, G = shape_.gates * H, V = p_.context_size();
     states_ = scratch_.template make<State>(p_.layers);
     for (Index layer = 0; layer < p_.layers; ++layer) {
       states_[layer].dh = take_rows<T>(scratch_, B, H);
-      if (kShape.has_c) states_[layer].dc = take_rows<T>(scratch_, B, H);
+      if (shape_.has_c) states_[layer].dc = take_rows<T>(scratch_, B, H);
     }
     d_input_ = take_rows<T>(scratch_, B, H);
     d_context_ = take_rows<T>(scratch_, B, V);
@@ -185,7 +183,11 @@ class DecoderBackwardLoop : DecoderTeam<T> {
     for (Index row = 0, unit = units.begin; row < p_.batch; ++row) {
       const GradientRun<T> run{state.dh[row] + unit, state.dc.at(row, unit).data, dx[row] + unit,
                                dr[row] + unit, nullptr};
-      retreat_cell<Cell>(variant_, H, units.size(), saved[row] + unit, run, 2 * saved.stride);
+      if (shape_.has_c) {
+        retreat_cell<Lstm>(variant_, H, units.size(), saved[row] + unit, run, 2 * saved.stride);
+      } else {
+        retreat_cell<Gru>(variant_, H, units.size(), saved[row] + unit, run, 2 * saved.stride);
+      }
     }
   }
 
@@ -194,7 +196,7 @@ class DecoderBackwardLoop : DecoderTeam<T> {
     const Products& own = own_[i].layers[layer];
     const Range units = columns(H, i);
     const Rows<T> dh = states_[layer].dh.at(0, units.begin), dx = per_gate(p_.dx, layer, t);
-    own.hh.apply(p_.batch, per_gate(p_.dr, layer, t), dh, Cell::kReadsH ? dh : Rows<T>{});
+    own.hh.apply(p_.batch, per_gate(p_.dr, layer, t), dh, shape_.has_c ? Rows<T>{} : dh);
     if (layer == 0 && !p_.feeds()) return to_context(own.ih, dx, i, t);
     own.ih.apply(p_.batch, dx, d_input_.at(0, units.begin));
     if (layer == 0) return;
@@ -221,6 +223,7 @@ class DecoderBackwardLoop : DecoderTeam<T> {
 
   const DecoderBackward& p_;
   const Index H = p_.hidden();
+  const CellShape shape_ = shape_of(p_.cells[0].cell);  // an LSTM's or a GRU's
   const Variant<T> variant_{p_.cells[0].options};
   State* states_ = nullptr;
   Slice* own_ = nullptr;

@@ -5,7 +5,7 @@
 
 namespace recurra::RECURRA_ISA {
 
-template <class Cell, class T>
+template <class T>
 class DecoderForwardLoop : DecoderTeam<T> {
   using Team = DecoderTeam<T>;
   using Team::columns, Team::matrix, Team::scratch_, Team::slices_, Team::slot, Team::pack_;
@@ -34,8 +34,6 @@ class DecoderForwardLoop : DecoderTeam<T> {
   }
 
  private:
-  static constexpr CellShape kShape = shape_of(Cell::kKind);
-
   struct State {
     Rows<T> h[2], c;
     Rows<T> dropped;  // h, as the next layer takes it
@@ -52,14 +50,14 @@ class DecoderForwardLoop : DecoderTeam<T> {
     Rows<T> x, r;  // for one strip of one block of rows
   };
 
-  bool has_norm() const { return kShape.has_c && p_.cells[0].has_norm(); }
+  bool has_norm() const { return shape_.has_c && p_.cells[0].has_norm(); }
 
   void set_up() {
-    const Index B = p_.batch, G = kShape.gates * H, A = p_.query_size();
+    const Index B = p_.batch, G = shape_.gates * H, A = p_.query_size();
     states_ = scratch_.template make<State>(p_.layers);
     for (Index layer = 0; layer < p_.layers; ++layer) {
       for (Rows<T>& h : states_[layer].h) h = take_rows<T>(scratch_, B, H);
-      if (kShape.has_c) states_[layer].c = take_rows<T>(scratch_, B, H);
+      if (shape_.has_c) states_[layer].c = take_rows<T>(scratch_, B, H);
       if (p_.dropout) states_[layer].dropped = take_rows<T>(scratch_, B, H);
     }
     wide_ = take_rows<T>(scratch_, B, larger(has_norm() ? G : H, A));
@@ -73,9 +71,9 @@ class DecoderForwardLoop : DecoderTeam<T> {
         const Layer& cell = p_.cells[layer];
         const Weights& w = cell.weights[0];
         Products& own = slice.layers[layer];
-        own.ih = {scratch_, matrix(w.ih, G, cell.input_size), w.bias_ih, kShape.gates, units,
+        own.ih = {scratch_, matrix(w.ih, G, cell.input_size), w.bias_ih, shape_.gates, units,
                   pack_};
-        own.hh = {scratch_, matrix(w.hh, G, H), w.bias_hh, kShape.gates, units, pack_};
+        own.hh = {scratch_, matrix(w.hh, G, H), w.bias_hh, shape_.gates, units, pack_};
         if (has_norm()) own.normed = {scratch_, cell, 0, false};
       }
       if (p_.query_weight) {
@@ -86,7 +84,7 @@ class DecoderForwardLoop : DecoderTeam<T> {
                         pack_};
       }
       for (Rows<T>* rows : {&slice.x, &slice.r}) {
-        *rows = take_rows<T>(scratch_, smaller(B, kBlockRows), kShape.gates * kStripUnits);
+        *rows = take_rows<T>(scratch_, smaller(B, kBlockRows), shape_.gates * kStripUnits);
       }
     }
   }
@@ -160,10 +158,10 @@ class DecoderForwardLoop : DecoderTeam<T> {
                                        : states_[layer - 1].h[~t & 1];
     slice.layers[layer].ih.apply(rows.size(), input.at(rows.begin), strip, slice.x);
     slice.layers[layer].hh.apply(rows.size(), state.h[t & 1].at(rows.begin), strip, slice.r);
-    const Rows<T> given = slot(p_.gates, t, kShape.gates * H), saved = this->saved(layer, t);
+    const Rows<T> given = slot(p_.gates, t, shape_.gates * H), saved = this->saved(layer, t);
     for (Index row = rows.begin; row < rows.end; ++row) {
       T *x = slice.x[row - rows.begin], *r = slice.r[row - rows.begin];
-      for (int gate = 0; layer == 0 && gate < kShape.gates; ++gate) {
+      for (int gate = 0; layer == 0 && gate < shape_.gates; ++gate) {
         for (Index at = 0; at < count; at += 64 / sizeof(T)) {
           prefetch(given[row], 2 * given.stride + gate * H + unit + at);
         }
@@ -174,9 +172,13 @@ class DecoderForwardLoop : DecoderTeam<T> {
         continue;
       }
       T* c = state.c.at(row, unit).data;
-      apply_cell<Cell>(variant_, H, count, x, r,
-                       {state.h[t & 1][row] + unit, c, state.h[~t & 1][row] + unit, c},
-                       saved.at(row, unit).data, 4 * saved.stride);
+      const StateRun<T> run{state.h[t & 1][row] + unit, c, state.h[~t & 1][row] + unit, c};
+      T* kept = saved.at(row, unit).data;
+      if (shape_.has_c) {
+        apply_cell<Lstm>(variant_, H, count, x, r, run, kept, 4 * saved.stride);
+      } else {
+        apply_cell<Gru>(variant_, H, count, x, r, run, kept, 4 * saved.stride);
+      }
     }
   }
 
@@ -212,6 +214,7 @@ class DecoderForwardLoop : DecoderTeam<T> {
 
   const DecoderForward& p_;
   const Index H = p_.hidden();
+  const CellShape shape_ = shape_of(p_.cells[0].cell);  // an LSTM's or a GRU's
   const Variant<T> variant_{p_.cells[0].options};
   State* states_ = nullptr;
   Slice* own_ = nullptr;

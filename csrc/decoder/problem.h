@@ -1,4 +1,4 @@
-// The attention decoder's loops, as the kernels take them. recurra/_spec/decoder.py has the
+// The attention decoder's loops, as the kernels take them. _decoder/config.py has the
 // equations and the shapes. All numbers have the compute dtype, and all but the keys and values are
 // contiguous.
 #pragma once

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <cstring>
 
-#include "python/dlpack.h"
+#include "python/exchange.h"
 
 namespace py = pybind11;
 
 namespace recurra::launch {
 namespace {
 
-const DlExchange* exchange = nullptr;
+Describe describe = nullptr;
 PyTypeObject *tensor_type = nullptr, *pointer_type = nullptr;
 
 Index read_integer(py::handle object) {
@@ -28,7 +28,7 @@ void require_a_value_for_each_step(const Steps& steps, Index size) {
 }  // namespace
 
 void set_types(py::handle tensor, py::handle pointer) {
-  exchange = exchange_of(tensor);
+  describe = describer_of(tensor);
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor.inc_ref().ptr());
   pointer_type = reinterpret_cast<PyTypeObject*>(pointer.inc_ref().ptr());
 }
@@ -104,22 +104,22 @@ void Words::add_tensor(py::handle tensor, bool stepped, bool may_align) {
   if (!PyObject_TypeCheck(tensor.ptr(), tensor_type)) {
     throw py::type_error(std::string("a kernel cannot take ") + Py_TYPE(tensor.ptr())->tp_name);
   }
-  DlTensor raw;
-  if (exchange->describe(tensor.ptr(), &raw) != 0) throw py::error_already_set();
+  DLTensor raw;
+  if (describe(tensor.ptr(), &raw) != 0) throw py::error_already_set();
   const Index address = address_of(raw);
-  if (!device_type_) device_type_ = raw.device_type, device_ = raw.device_id;
-  if (raw.device_type != device_type_ || raw.device_id != device_) {
+  if (!device_type_) device_type_ = raw.device.device_type, device_ = raw.device.device_id;
+  if (raw.device.device_type != device_type_ || raw.device.device_id != device_) {
     throw py::value_error("a kernel's tensors must all be on one device");
   }
   Index stride = 0;
   if (stepped) {
-    require_a_value_for_each_step(steps_, raw.rank ? raw.shape[0] : 0);
-    stride = raw.shape[0] > 1 ? raw.strides[0] * (raw.bits / 8) : 0;
+    require_a_value_for_each_step(steps_, raw.ndim ? raw.shape[0] : 0);
+    stride = raw.shape[0] > 1 ? raw.strides[0] * (raw.dtype.bits / 8) : 0;
     varying_.push_back({values.size(), address, stride, {}});
   }
   key += may_align && (address | stride) % 16 == 0 ? 'A' : 'U';
-  key += static_cast<char>(raw.type_code);
-  key += static_cast<char>(raw.bits);
+  key += static_cast<char>(raw.dtype.code);
+  key += static_cast<char>(raw.dtype.bits);
   values.push_back(address);
 }
 

@@ -1,6 +1,6 @@
 // A launch's Python arguments, flattened to the words that a kernel takes.
 //
-// kernels/arguments.py describes what may be given.
+// kernels/common/arguments.py describes what may be given.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -13,7 +13,7 @@
 
 namespace recurra::launch {
 
-// Names torch.Tensor, and the Pointer of kernels/arguments.py.
+// Names torch.Tensor, and the Pointer of _core/launcher.py.
 void set_types(pybind11::handle tensor, pybind11::handle pointer);
 
 // The steps of a loop, as a Python range has them.

@@ -13,7 +13,7 @@ struct Attribute {
   int id;
   alignas(8) int value[16];
 };
-constexpr int kCooperative = 2;
+constexpr int kCooperativeAttribute = 2;
 
 struct Config {
   Grid grid, block;
@@ -92,7 +92,7 @@ CurrentContext::~CurrentContext() {
 }
 
 void launch(const Binary& binary, const Grid& grid, void** parameters, void* stream) {
-  Attribute cooperative{kCooperative, {1}};
+  Attribute cooperative{kCooperativeAttribute, {1}};
   const Config config{grid,   {binary.threads, 1, 1}, binary.shared_bytes,
                       stream, &cooperative,           binary.cooperative};
   check(driver().launch(&config, binary.function, parameters, nullptr));

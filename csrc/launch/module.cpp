@@ -1,4 +1,4 @@
-// recurra.kernels._driver: launches Triton's binaries, for a whole time loop in one call.
+// recurra._core._driver: launches Triton's binaries, for a whole time loop in one call.
 //
 // Arguments are read once. After that a step costs a few stores and the driver's own time.
 #include <cstring>
@@ -12,7 +12,7 @@ namespace py = pybind11;
 namespace recurra::launch {
 namespace {
 
-// The fields of `Binary` in kernels/binaries.py.
+// The fields of `Binary` in kernels/common/binaries.py.
 enum Field { kFunction, kContext, kDevice, kThreads, kSharedBytes, kCooperative, kRoles };
 // Room for most kernels' arguments.
 constexpr std::size_t kUsualWords = 96;

@@ -2,15 +2,15 @@
 
 #include <string>
 
-#include "python/dlpack.h"
+#include "python/exchange.h"
 
 namespace py = pybind11;
 
 namespace recurra::launch {
 namespace {
 
-const DlExchange* exchange = nullptr;
-PyTypeObject *tensor_type = nullptr, *parameter_type = nullptr;
+Describe describe_signed = nullptr;
+PyTypeObject *signed_tensor = nullptr, *signed_parameter = nullptr;
 PyObject* requires_grad_name = nullptr;
 
 template <class T>
@@ -19,22 +19,22 @@ void append(std::string& key, const T* values, std::size_t count = 1) {
 }
 
 bool add_tensor(std::string& key, py::handle tensor) {
-  DlTensor raw;
-  if (exchange->describe(tensor.ptr(), &raw) != 0) {
+  DLTensor raw;
+  if (describe_signed(tensor.ptr(), &raw) != 0) {
     PyErr_Clear();
     return false;
   }
-  if (!raw.data || (raw.rank && !raw.strides) || !holds_its_values(tensor, raw)) return false;
-  const std::int32_t facts[] = {raw.device_type,
-                                raw.device_id,
-                                raw.rank,
-                                raw.type_code,
-                                raw.bits,
+  if (!raw.data || (raw.ndim && !raw.strides) || !holds_its_values(tensor, raw)) return false;
+  const std::int32_t facts[] = {raw.device.device_type,
+                                raw.device.device_id,
+                                raw.ndim,
+                                raw.dtype.code,
+                                raw.dtype.bits,
                                 address_of(raw) % 16 == 0,
                                 tensor.attr(py::handle(requires_grad_name)).ptr() == Py_True};
   key += 't';
   append(key, facts, std::size(facts));
-  if (raw.rank) append(key, raw.shape, raw.rank), append(key, raw.strides, raw.rank);
+  if (raw.ndim) append(key, raw.shape, raw.ndim), append(key, raw.strides, raw.ndim);
   return true;
 }
 
@@ -56,17 +56,17 @@ bool add(std::string& key, PyObject* value) {
     append(key, &number);
     return true;
   }
-  return (Py_TYPE(value) == tensor_type || Py_TYPE(value) == parameter_type) &&
+  return (Py_TYPE(value) == signed_tensor || Py_TYPE(value) == signed_parameter) &&
          add_tensor(key, value);
 }
 
 }  // namespace
 
 void set_signed_types(py::handle tensor, py::handle parameter) {
-  exchange = exchange_of(tensor);
+  describe_signed = describer_of(tensor);
   requires_grad_name = PyUnicode_InternFromString("requires_grad");
-  tensor_type = reinterpret_cast<PyTypeObject*>(tensor.inc_ref().ptr());
-  parameter_type = reinterpret_cast<PyTypeObject*>(parameter.inc_ref().ptr());
+  signed_tensor = reinterpret_cast<PyTypeObject*>(tensor.inc_ref().ptr());
+  signed_parameter = reinterpret_cast<PyTypeObject*>(parameter.inc_ref().ptr());
 }
 
 py::object signature(const py::tuple& values) {

@@ -7,7 +7,7 @@
 
 namespace recurra {
 
-// The numbers are the places in NORMS of _spec/mix.py.
+// The numbers are the places in NORMS of _mix/config.py.
 enum class Norm {
   kNone,
   kBatch,  // one mean and variance for each layer, over the tokens that are not masked

@@ -14,9 +14,9 @@ namespace {
 
 // The sizes of a call, worked out from its query and value, and readers that hold every other
 // tensor to them.
-class Call {
+class AttentionCall {
  public:
-  Call(const AttentionOptions& options, const py::tuple& tensors, Attention& problem)
+  AttentionCall(const AttentionOptions& options, const py::tuple& tensors, Attention& problem)
       : p_(problem) {
     require(tensors.size() == 9);
     const auto at = [&](int index) -> py::handle { return PyTuple_GET_ITEM(tensors.ptr(), index); };
@@ -57,7 +57,7 @@ class Call {
     }
   }
 
-  Call(const Call&) = delete;
+  AttentionCall(const AttentionCall&) = delete;
 
   Shape shape(Index rows, Index columns) const {
     return has_heads_ ? Shape{p_.batch, p_.heads, rows, columns} : Shape{p_.batch, rows, columns};
@@ -150,7 +150,7 @@ class Call {
 py::object attention_forward(const AttentionOptions& options, const py::tuple& tensors,
                              py::handle given_context, py::handle reserve) try {
   AttentionForward p;
-  const Call call(options, tensors, p);
+  const AttentionCall call(options, tensors, p);
   call.read_reserve(reserve, true);
   const py::object query = tensors[0];
   const py::object context = given_context.is_none()
@@ -173,7 +173,7 @@ bool attention_backward(const AttentionOptions& options, const py::tuple& tensor
                         py::handle reserve, const py::tuple& incoming,
                         const py::tuple& results) try {
   AttentionBackward p;
-  const Call call(options, tensors, p);
+  const AttentionCall call(options, tensors, p);
   require(incoming.size() == 2 && results.size() == 6);
   call.read_reserve(reserve, false);
   const Dtype wide = compute_dtype(p.dtype);

@@ -11,10 +11,10 @@ namespace recurra {
 namespace {
 
 // Fills in what the two passes share, and holds every other tensor to those sizes.
-class Call {
+class DecoderCall {
  public:
-  Call(Decoder& p, int kind, py::handle options, py::handle inputs, const py::tuple& weights,
-       py::handle tape) {
+  DecoderCall(Decoder& p, int kind, py::handle options, py::handle inputs, const py::tuple& weights,
+              py::handle tape) {
     Fields given(inputs, 12);
     const Tensor first = read_floats(given.object());
     dtype_ = first.dtype;
@@ -122,7 +122,7 @@ Shape per_key(const Decoder& p) { return {p.steps, p.batch, p.attention.heads, p
 bool decoder_forward(int cell, py::handle options, py::handle inputs, const py::tuple& weights,
                      py::handle tape, py::handle results) try {
   DecoderForward p;
-  const Call call(p, cell, options, inputs, weights, tape);
+  const DecoderCall call(p, cell, options, inputs, weights, tape);
   Fields own(results, 2);
   p.gates = call.gates;
   p.alignments = call.dense(own.object(), per_key(p));
@@ -138,7 +138,7 @@ bool decoder_forward(int cell, py::handle options, py::handle inputs, const py::
 bool decoder_backward(int cell, py::handle options, py::handle inputs, const py::tuple& weights,
                       py::handle tape, py::handle incoming, py::handle slopes) try {
   DecoderBackward p;
-  const Call call(p, cell, options, inputs, weights, tape);
+  const DecoderCall call(p, cell, options, inputs, weights, tape);
   require(p.saved);
   const Layer& first = p.cells[0];
   const Index T = p.steps, B = p.batch, L = p.layers, H = p.hidden();

@@ -56,7 +56,7 @@ inline void read_options(pybind11::handle options, Layer& layer) {
                    zoneout};
 }
 
-// A Spec of recurra/_spec/recurrence.py. Its layer has no dtype, timeline or tensors yet.
+// An RNNConfig of recurra/_recurrence/config.py. Its layer has no dtype, timeline or tensors yet.
 struct Description {
   Layer layer;
   Index layers;

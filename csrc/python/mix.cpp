@@ -13,10 +13,10 @@ namespace {
 
 // The sizes of a call, worked out from its first layer and its weights, and readers that hold every
 // other tensor to them.
-class Call {
+class MixCall {
  public:
-  Call(int norm, double epsilon, const py::tuple& layers, py::handle weights, py::handle mask,
-       py::handle statistics, Mix& p)
+  MixCall(int norm, double epsilon, const py::tuple& layers, py::handle weights, py::handle mask,
+          py::handle statistics, Mix& p)
       : p_(p) {
     require(norm >= 0 && norm <= static_cast<int>(Norm::kToken) && !layers.empty());
     p.norm = static_cast<Norm>(norm);
@@ -43,7 +43,7 @@ class Call {
     require(p.statistics || p.norm != Norm::kBatch);
   }
 
-  Call(const Call&) = delete;
+  MixCall(const MixCall&) = delete;
 
   std::vector<View> views(const py::tuple& objects, Index count, bool written, bool optional) {
     require(static_cast<Index>(objects.size()) == count);
@@ -87,7 +87,7 @@ class Call {
 bool mix_forward(int norm, double epsilon, const py::tuple& layers, py::handle weights,
                  py::handle mask, py::handle statistics, const py::tuple& results) try {
   MixForward p;
-  Call call(norm, epsilon, layers, weights, mask, statistics, p);
+  MixCall call(norm, epsilon, layers, weights, mask, statistics, p);
   const std::vector<View> written = call.views(results, p.outputs, true, false);
   p.results = written.data();
   call.join_tokens();
@@ -102,7 +102,7 @@ bool mix_backward(int norm, double epsilon, const py::tuple& layers, py::handle 
                   py::handle mask, py::handle statistics, const py::tuple& incoming,
                   const py::tuple& grad_layers, py::handle grad_weights) try {
   MixBackward p;
-  Call call(norm, epsilon, layers, weights, mask, statistics, p);
+  MixCall call(norm, epsilon, layers, weights, mask, statistics, p);
   require(p.statistics || p.norm == Norm::kNone);
   const std::vector<View> given = call.views(incoming, p.outputs, false, false);
   const std::vector<View> written = call.views(grad_layers, p.sources, true, true);

@@ -1,4 +1,4 @@
-// recurra.native._cpu
+// recurra._core._cpu
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

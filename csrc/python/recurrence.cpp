@@ -30,9 +30,9 @@ struct Axes {
 
 // The sizes of a call, worked out from its description and input, and readers that hold every
 // other tensor to them.
-class Call {
+class RecurrenceCall {
  public:
-  Call(py::handle description, py::handle input_object, py::handle extras) {
+  RecurrenceCall(py::handle description, py::handle input_object, py::handle extras) {
     const Description given = read_description(description);
     const bool single_step = given.single_step;
     layer = given.layer, layers = given.layers, bias_ = given.bias;
@@ -73,7 +73,7 @@ class Call {
     if (!extra(4).is_none()) read_zoneout(extra(4));
   }
 
-  Call(const Call&) = delete;
+  RecurrenceCall(const RecurrenceCall&) = delete;
 
   Shape sequence_shape(Index width) const {
     return packed_ ? Shape{layer.time.tokens(), width} : axes_.shape(steps_, batch_, width);
@@ -223,7 +223,7 @@ class Call {
 py::object recurrence_forward(py::handle description, py::handle input, py::handle h0,
                               py::handle c0, const py::list& weights, py::handle extras,
                               py::handle reserve) try {
-  const Call call(description, input, extras);
+  const RecurrenceCall call(description, input, extras);
   const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
   const bool has_c = shape_of(call.layer.cell).has_c;
   const py::tuple alive(weights);  // another thread may edit the list while the GIL is released
@@ -254,7 +254,7 @@ py::object recurrence_forward(py::handle description, py::handle input, py::hand
 bool recurrence_backward(py::handle description, py::handle input, const py::list& weights,
                          py::handle extras, py::handle reserve, const py::list& incoming,
                          const py::list& results) try {
-  const Call call(description, input, extras);
+  const RecurrenceCall call(description, input, extras);
   require(!reserve.is_none() && !call.transposed && incoming.size() == 3);
   const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
   Backward problem;

@@ -7,7 +7,7 @@
 
 namespace recurra {
 
-// `description` is a tuple with the fields of a Spec (see recurra/_spec/recurrence.py).
+// `description` is a tuple with the fields of an RNNConfig (see _recurrence/config.py).
 
 // Returns (output, h_n, c_n), or None if an argument cannot be taken as it is. `reserve` is None or
 // a tensor to fill for the backward pass of a single layer. `extras` is None, or

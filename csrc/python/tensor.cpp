@@ -2,34 +2,32 @@
 
 #include <algorithm>
 
-#include "python/dlpack.h"
+#include "python/exchange.h"
 
 namespace py = pybind11;
 
 namespace recurra {
 namespace {
 
-constexpr int kDlInt = 0, kDlFloat = 2, kDlBfloat = 4, kDlBool = 6;
-
-const DlExchange* exchange = nullptr;
-int accepted_device = kDlCpu;
+Describe describe = nullptr;
+int accepted_device = kDLCPU;
 PyTypeObject *tensor_type = nullptr, *parameter_type = nullptr;
 PyObject* new_empty_name = nullptr;
 
-Tensor read(py::handle object, DlTensor& raw, bool fresh = false) {
+Tensor read(py::handle object, DLTensor& raw, bool fresh = false) {
   // A subclass may give its memory another meaning, or have none.
   require(Py_TYPE(object.ptr()) == tensor_type || Py_TYPE(object.ptr()) == parameter_type);
-  if (exchange->describe(object.ptr(), &raw) != 0) {
+  if (describe(object.ptr(), &raw) != 0) {
     PyErr_Clear();
     throw Declined{};
   }
-  require(raw.device_type == accepted_device && raw.data && raw.lanes == 1);
-  require(raw.rank >= 1 && raw.rank <= kMostAxes && raw.strides);
+  require(raw.device.device_type == accepted_device && raw.data && raw.dtype.lanes == 1);
+  require(raw.ndim >= 1 && raw.ndim <= kMostAxes && raw.strides);
   Tensor tensor;
   tensor.data = static_cast<char*>(raw.data) + raw.byte_offset;
-  tensor.device = raw.device_id;
-  tensor.shape.rank = raw.rank;
-  for (int axis = 0; axis < raw.rank; ++axis) {
+  tensor.device = raw.device.device_id;
+  tensor.shape.rank = raw.ndim;
+  for (int axis = 0; axis < raw.ndim; ++axis) {
     require(raw.shape[axis] > 0);
     tensor.shape.sizes[axis] = raw.shape[axis];
     tensor.strides[axis] = raw.strides[axis];
@@ -61,38 +59,39 @@ bool Tensor::contiguous() const {
 
 void set_tensor_types(py::handle tensor, py::handle parameter, int device_type) {
   accepted_device = device_type;
-  exchange = exchange_of(tensor);
+  describe = describer_of(tensor);
   new_empty_name = PyUnicode_InternFromString("new_empty");
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor.inc_ref().ptr());
   parameter_type = reinterpret_cast<PyTypeObject*>(parameter.inc_ref().ptr());
 }
 
 Tensor read_floats(py::handle object, bool fresh) {
-  DlTensor raw;
+  DLTensor raw;
   Tensor tensor = read(object, raw, fresh);
-  if (raw.type_code == kDlBfloat && raw.bits == 16) {
+  if (raw.dtype.code == kDLBfloat && raw.dtype.bits == 16) {
     tensor.dtype = Dtype::kBfloat16;
   } else {
-    require(raw.type_code == kDlFloat && (raw.bits == 16 || raw.bits == 32 || raw.bits == 64));
-    tensor.dtype = raw.bits == 32   ? Dtype::kFloat32
-                   : raw.bits == 64 ? Dtype::kFloat64
-                                    : Dtype::kFloat16;
+    require(raw.dtype.code == kDLFloat &&
+            (raw.dtype.bits == 16 || raw.dtype.bits == 32 || raw.dtype.bits == 64));
+    tensor.dtype = raw.dtype.bits == 32   ? Dtype::kFloat32
+                   : raw.dtype.bits == 64 ? Dtype::kFloat64
+                                          : Dtype::kFloat16;
   }
   return tensor;
 }
 
 Tensor read_flags(py::handle object) {
-  DlTensor raw;
+  DLTensor raw;
   Tensor tensor = read(object, raw);
-  require(raw.type_code == kDlBool && raw.bits == 8);
+  require(raw.dtype.code == kDLBool && raw.dtype.bits == 8);
   tensor.dtype = Dtype::kBool;
   return tensor;
 }
 
 Tensor read_indices(py::handle object) {
-  DlTensor raw;
+  DLTensor raw;
   const Tensor tensor = read(object, raw);
-  require(raw.type_code == kDlInt && raw.bits == 64 && tensor.contiguous());
+  require(raw.dtype.code == kDLInt && raw.dtype.bits == 64 && tensor.contiguous());
   return tensor;
 }
 

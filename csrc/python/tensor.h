@@ -4,6 +4,7 @@
 // Asking the same of its Python attributes would double the time of a small single step.
 #pragma once
 
+#include <dlpack/dlpack.h>
 #include <pybind11/pybind11.h>
 
 #include <initializer_list>
@@ -20,7 +21,6 @@ inline void require(bool condition) {
 }
 
 constexpr int kMostAxes = 4;
-constexpr int kDlCpu = 1;
 
 struct Shape {
   int rank = 0;
@@ -49,7 +49,7 @@ struct Tensor {
 // Names the two exact types, and DLPack's device type, that are accepted. Throws if they lack the
 // exchange interface.
 void set_tensor_types(pybind11::handle tensor, pybind11::handle parameter,
-                      int device_type = kDlCpu);
+                      int device_type = kDLCPU);
 
 // These throw Declined for anything else. A `fresh` tensor comes straight from new_empty.
 Tensor read_floats(pybind11::handle object, bool fresh = false);

@@ -16,13 +16,17 @@
 
 namespace recurra::RECURRA_ISA {
 
-template <class Cell, class T>
+// Only `retreat_rows` is compiled for each cell.
+template <class T>
 class BackwardLoop {
  public:
   explicit BackwardLoop(const Backward& problem)
       : p_(problem),
         layer_(problem.layer),
-        plan_(make_plan(layer_, Pass::kBackward, thread_count())) {}
+        plan_(make_plan(layer_, Pass::kBackward, thread_count())) {
+    with_cell(layer_.cell,
+              [&](auto cell) { reads_h_ = cell.kReadsH, sums_gates_ = cell.kSumsGates; });
+  }
 
   void run() {
     grad_input_[0] = static_cast<T*>(p_.grad_input);
@@ -41,8 +45,6 @@ class BackwardLoop {
   }
 
  private:
-  static constexpr CellShape kShape = shape_of(Cell::kKind);
-
   struct Slice {
     Range units, outputs, inputs;  // its columns of c, of h and of the input
     Range gates;                   // its rows of the weight gradients
@@ -66,7 +68,7 @@ class BackwardLoop {
   };
 
   Index input_count() const { return layer_.time.places() * layer_.input_size; }
-  bool has_norm() const { return kShape.has_c && layer_.has_norm(); }
+  bool has_norm() const { return shape_.has_c && layer_.has_norm(); }
   bool is_masked() const { return layer_.masks.dropout || layer_.options.zoneout; }
 
   void set_up(Team& team, Index direction, Index group) {
@@ -81,14 +83,14 @@ class BackwardLoop {
 
     const Index rows = team.walk.rows();
     team.dh = take_rows<T>(scratch_, rows, state);
-    if (kShape.has_c) team.dc = take_rows<T>(scratch_, rows, hidden);
+    if (shape_.has_c) team.dc = take_rows<T>(scratch_, rows, hidden);
     if (layer_.masks.dropout) team.entered = take_rows<T>(scratch_, 1, state).data;
     if (layer_.options.zoneout) {
       team.kept_dh = take_rows<T>(scratch_, rows, state);
-      if (kShape.has_c) team.kept_dc = take_rows<T>(scratch_, rows, hidden);
+      if (shape_.has_c) team.kept_dc = take_rows<T>(scratch_, rows, hidden);
     }
     team.dx_gates = take_rows<T>(scratch_, chunk, gates);
-    team.dh_gates = Cell::kSumsGates ? team.dx_gates : take_rows<T>(scratch_, chunk, gates);
+    team.dh_gates = sums_gates_ ? team.dx_gates : take_rows<T>(scratch_, chunk, gates);
     if (layer_.proj_size) {
       team.d_unprojected = take_rows<T>(scratch_, rows, hidden);
       team.d_projected = take_rows<T>(scratch_, chunk, state);
@@ -172,7 +174,7 @@ class BackwardLoop {
     for (Index row = 0; row < team.walk.rows(); ++row) {
       const Index sequence = team.walk.sequence(row);
       load_or_zero(team.dh[row], p_.grad_hn, team.direction, sequence, slice.outputs);
-      if (kShape.has_c) {
+      if (shape_.has_c) {
         load_or_zero(team.dc[row], p_.grad_cn, team.direction, sequence, slice.units);
       }
     }
@@ -186,7 +188,7 @@ class BackwardLoop {
       }
     };
     store_state(p_.grad_h0, team.dh, slice.outputs);
-    if (kShape.has_c) store_state(p_.grad_c0, team.dc, slice.units);
+    if (shape_.has_c) store_state(p_.grad_c0, team.dc, slice.units);
   }
 
   const T* reserve_row(const Team& team, Index step, Index row) const {
@@ -211,20 +213,20 @@ class BackwardLoop {
     if (is_masked()) {
       slice.hh.apply(rows, team.dh_gates.at(token), slice.through);
     } else {
-      slice.hh.apply(rows, team.dh_gates.at(token), dh, Cell::kReadsH ? dh : Rows<T>{});
+      slice.hh.apply(rows, team.dh_gates.at(token), dh, reads_h_ ? dh : Rows<T>{});
       if (!layer_.masks.reset) return;
     }
     for (Index row = 0; row < rows; ++row) {
       if (team.walk.is_reset(layer_.masks.reset, team.direction, step, row)) {
         zero_row(dh[row], count);
-        if (kShape.has_c) zero_row(team.dc[row] + unit, slice.units.size());
+        if (shape_.has_c) zero_row(team.dc[row] + unit, slice.units.size());
       } else if (is_masked()) {
         T* through = slice.through[row];
         if (const View& mask = layer_.masks.dropout) {
           const Row factors = mask.row(team.direction, team.walk.sequence(row), column);
           multiply_row(through, through, factors, count);
         }
-        (Cell::kReadsH ? add_row<T> : load_row<T>)(dh[row], as_row(through), count);
+        (reads_h_ ? add_row<T> : load_row<T>)(dh[row], as_row(through), count);
         if (team.kept_dh.data) add_row(dh[row], as_row(team.kept_dh[row] + column), count);
         if (team.kept_dc.data) {
           add_row(team.dc[row] + unit, as_row(team.kept_dc[row] + unit), slice.units.size());
@@ -249,7 +251,7 @@ class BackwardLoop {
       if (options.zoneout) {
         const Shares<T> of_h(layer_, team.direction, position, sequence, column);
         of_h.divide(dh, team.kept_dh[row] + column, count);
-        if constexpr (kShape.has_c) {
+        if (shape_.has_c) {
           const Shares<T> of_c(layer_, team.direction, position, sequence, state + unit);
           of_c.divide(team.dc[row] + unit, team.kept_dc[row] + unit, slice.units.size());
         }
@@ -266,6 +268,14 @@ class BackwardLoop {
   // The cell's derivative. `d_cell` is the gradient of the h that the cell itself gave.
   void retreat(const Team& team, const Slice& slice, Index step, Index token, Index rows,
                Rows<T> d_cell) const {
+    with_cell(layer_.cell, [&](auto cell) {
+      retreat_rows<decltype(cell)>(team, slice, step, token, rows, d_cell);
+    });
+  }
+
+  template <class Cell>
+  void retreat_rows(const Team& team, const Slice& slice, Index step, Index token, Index rows,
+                    Rows<T> d_cell) const {
     const Index hidden = layer_.hidden_size, unit = slice.units.begin;
     // The reserve comes from memory. This many rows take about as long as a read from there.
     const Index distance = smaller(ceil_div(256, slice.units.size()), 8);
@@ -335,7 +345,7 @@ class BackwardLoop {
            first ? Rows<T>{} : sum);
     };
     bias(team.grads.bias_ih, team.dx_gates);
-    if (Cell::kSumsGates && team.grads.bias_ih && team.grads.bias_hh) {
+    if (sums_gates_ && team.grads.bias_ih && team.grads.bias_hh) {
       std::memcpy(static_cast<T*>(team.grads.bias_hh) + slice.gates.begin,
                   static_cast<T*>(team.grads.bias_ih) + slice.gates.begin,
                   slice.gates.size() * sizeof(T));
@@ -380,6 +390,8 @@ class BackwardLoop {
   const Backward& p_;
   const Layer& layer_;
   const Plan plan_;
+  const CellShape shape_ = shape_of(layer_.cell);
+  bool reads_h_ = false, sums_gates_ = false;
   const Variant<T> variant_{layer_.options};
   Scratch scratch_;
   T* grad_input_[2] = {nullptr, nullptr};

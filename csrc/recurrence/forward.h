@@ -15,7 +15,8 @@
 
 namespace recurra::RECURRA_ISA {
 
-template <class Cell, class T>
+// Only `advance` is compiled for each cell.
+template <class T>
 class ForwardLoop {
  public:
   explicit ForwardLoop(const Forward& problem)
@@ -33,7 +34,6 @@ class ForwardLoop {
   }
 
  private:
-  static constexpr CellShape kShape = shape_of(Cell::kKind);
   // This many rows of a strip take about as long as fetching the reserve's lines from memory.
   static constexpr Index kRowsAhead = 4;
 
@@ -61,7 +61,7 @@ class ForwardLoop {
     Range rows, outputs, units;
   };
 
-  bool has_norm() const { return kShape.has_c && layer_.has_norm(); }
+  bool has_norm() const { return shape_.has_c && layer_.has_norm(); }
 
   void set_up(Team& team, Index direction, Index group) {
     const Index hidden = layer_.hidden_size, state = layer_.state_size();
@@ -72,7 +72,7 @@ class ForwardLoop {
     for (int i = 0; i < 2; ++i) {
       team.h[i] = take_rows<T>(scratch_, rows, state);
       team.entering[i] = layer_.masks.dropout ? take_rows<T>(scratch_, rows, state) : team.h[i];
-      const bool own = kShape.has_c && (i == 0 || layer_.options.zoneout);
+      const bool own = shape_.has_c && (i == 0 || layer_.options.zoneout);
       team.c[i] = own ? take_rows<T>(scratch_, rows, hidden) : team.c[0];
     }
     if (has_norm()) team.gates = take_rows<T>(scratch_, rows, layer_.gate_size());
@@ -87,12 +87,12 @@ class ForwardLoop {
       Slice& slice = team.slices[i];
       slice.units = share(hidden, i, plan_.slices, kUnitGrain);
       slice.outputs = share(state, i, plan_.slices, kUnitGrain);
-      slice.ih = {scratch_, ih, w.bias_ih, kShape.gates, slice.units, plan_.pack};
-      slice.hh = {scratch_, hh, w.bias_hh, kShape.gates, slice.units, plan_.pack};
+      slice.ih = {scratch_, ih, w.bias_ih, shape_.gates, slice.units, plan_.pack};
+      slice.hh = {scratch_, hh, w.bias_hh, shape_.gates, slice.units, plan_.pack};
       if (w.hr) slice.hr = {scratch_, hr, nullptr, 1, slice.outputs, plan_.pack};
       slice.x_gates = take_rows<T>(scratch_, plan_.chunk_tokens, slice.ih.columns());
       slice.h_gates = take_rows<T>(scratch_, smaller(rows, kBlockRows),
-                                   kShape.gates * smaller(kStripUnits, slice.units.size()));
+                                   shape_.gates * smaller(kStripUnits, slice.units.size()));
       if (has_norm()) slice.normed = {scratch_, layer_, direction, false};
     }
   }
@@ -112,7 +112,9 @@ class ForwardLoop {
           if (token == 0) {
             slice.ih.apply(chunk.tokens, team.x, {0, slice.units.size()}, slice.x_gates);
           }
-          advance(team, slice, step, rows, slice.x_gates.at(token));
+          with_cell(layer_.cell, [&](auto cell) {
+            advance<decltype(cell)>(team, slice, step, rows, slice.x_gates.at(token));
+          });
           if (!layer_.proj_size && !has_norm()) {
             conclude(team, {{0, rows}, slice.outputs, slice.units}, step);
           }
@@ -147,7 +149,7 @@ class ForwardLoop {
       // Into both, because in reverse a sequence may join at any step.
       for (int i = 0; i < 2; ++i) {
         load_or_zero(team.h[i][row], p_.h0, team.direction, sequence, slice.outputs);
-        if (kShape.has_c && (i == 0 || layer_.options.zoneout)) {
+        if (shape_.has_c && (i == 0 || layer_.options.zoneout)) {
           load_or_zero(team.c[i][row], p_.c0, team.direction, sequence, slice.units);
         }
         mask_state(team, slice.outputs, slice.units, 0, i, row);
@@ -161,7 +163,7 @@ class ForwardLoop {
     T* h = team.h[half][row] + outputs.begin;
     if (team.walk.is_reset(layer_.masks.reset, team.direction, step, row)) {
       zero_row(h, outputs.size());
-      if (kShape.has_c) zero_row(team.c[half][row] + units.begin, units.size());
+      if (shape_.has_c) zero_row(team.c[half][row] + units.begin, units.size());
     }
     if (const View& mask = layer_.masks.dropout) {
       multiply_row(team.entering[half][row] + outputs.begin, h,
@@ -184,6 +186,7 @@ class ForwardLoop {
   }
 
   // The recurrent product and the cell, strip by strip.
+  template <class Cell>
   void advance(const Team& team, const Slice& slice, Index step, Index rows,
                Rows<T> x_gates) const {
     const Rows<T> old_h = team.h[step & 1];
@@ -198,8 +201,9 @@ class ForwardLoop {
         slice.hh.apply(block, team.entering[step & 1].at(first), strip, slice.h_gates);
         const Index unit = slice.units.begin + begin;
         for (Index row = first; row < first + block; ++row) {
-          const T *x = x_gates[row] + begin * kShape.gates, *r = slice.h_gates[row - first];
-          if (has_norm()) {
+          const T *x = x_gates[row] + begin * shape_of(Cell::kKind).gates,
+                  *r = slice.h_gates[row - first];
+          if (shape_of(Cell::kKind).has_c && has_norm()) {
             sum_gates(layer_.hidden_size, strip.size(), x, r, team.gates[row] + unit);
             continue;
           }
@@ -234,7 +238,7 @@ class ForwardLoop {
     for (Index row = part.rows.begin; row < part.rows.end; ++row) {
       const Index sequence = walk.sequence(row);
       T* h = team.h[next][row] + column;
-      T* c = kShape.has_c ? team.c[next][row] + unit : nullptr;
+      T* c = shape_.has_c ? team.c[next][row] + unit : nullptr;
       if (p_.reserve) {
         T* saved_h = reserve_row(team, step, row) + layer_.saved_size() + column;
         store_row(as_row(saved_h), team.h[old][row] + column, count);
@@ -244,7 +248,7 @@ class ForwardLoop {
       if (options.zoneout) {
         const Shares<T> of_h(layer_, team.direction, position, sequence, column);
         of_h.blend(team.h[old][row] + column, h, count);
-        if constexpr (kShape.has_c) {
+        if (shape_.has_c) {
           const Shares<T> of_c(layer_, team.direction, position, sequence, state + unit);
           of_c.blend(team.c[old][row] + unit, c, part.units.size());
         }
@@ -264,6 +268,7 @@ class ForwardLoop {
   const Forward& p_;
   const Layer& layer_;
   const Plan plan_;
+  const CellShape shape_ = shape_of(layer_.cell);
   const Variant<T> variant_{layer_.options};
   Scratch scratch_;
 };

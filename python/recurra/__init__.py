@@ -4,9 +4,9 @@ The public interface is this module's `__all__`, `recurra.nn` and `recurra.funct
 """
 
 from recurra import functional, nn
-from recurra._convert import convert, revert
-from recurra._explain import explain
-from recurra.ops.routing import backend
+from recurra._adopt.convert import convert, revert
+from recurra._adopt.explain import explain
+from recurra._core.routing import backend
 
 __version__ = "0.1.0"
 __all__ = ["backend", "convert", "explain", "functional", "nn", "revert"]

@@ -1,6 +1,6 @@
 import sys
 
-from recurra._cli import main
+from recurra._tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

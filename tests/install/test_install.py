@@ -86,8 +86,8 @@ def test_a_wheel_built_offline_without_isolation(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", *flags, ".", cwd=ROOT)
     (wheel,) = ROOT.glob("dist/*.whl")
     assert "cpu kernel" in install_and_use(tmp_path, wheel).stdout
-    assert list(tmp_path.glob("site/recurra/kernels/_driver*"))
-    assert list(tmp_path.glob("site/recurra/native/_cuda*")) or not shutil.which("nvcc")
+    assert list(tmp_path.glob("site/recurra/_core/_driver*"))
+    assert list(tmp_path.glob("site/recurra/_core/_cuda*")) or not shutil.which("nvcc")
 
     (tmp_path / "user.py").write_text(TYPED)
     mypy = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", ROOT / "build" / "mypy-user"]
@@ -101,8 +101,8 @@ def test_an_sdist_without_nvcc(checkout, tmp_path, quickly):
         assert any(name.endswith("csrc/cuda/launch.cu") for name in archive.getnames())
     done = install_and_use(tmp_path, sdist, **quickly)
     assert "cpu kernel" in done.stdout and not done.stderr
-    assert list(tmp_path.glob("site/recurra/kernels/_driver*"))
-    assert not list(tmp_path.glob("site/recurra/native/_cuda*"))
+    assert list(tmp_path.glob("site/recurra/_core/_driver*"))
+    assert not list(tmp_path.glob("site/recurra/_core/_cuda*"))
 
 
 def test_a_git_url_without_a_compiler(checkout, tmp_path):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from recurra._bench.timing import median_times
-from recurra._table import format_table
+from recurra._core.table import format_table
+from recurra._tools.benchmarks.timing import median_times
 
 ROWS = []
 

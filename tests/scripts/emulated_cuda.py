@@ -7,7 +7,7 @@ import copy
 import importlib.util
 import os
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -20,15 +20,15 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from support import assert_identical, leaves, map_tensors, outcome, pair, relaid
 
 import recurra
-from recurra._check.cases import Case
-from recurra._check.compare import Oracle
-from recurra._check.cuda_cases import CELLS, DTYPES, LAYERS, STEPS
-from recurra._spec.caches import forget_plans
-from recurra._spec.recurrence import GRU, LSTM, Spec
-from recurra.native import cuda
-from recurra.ops import recurrence, routing, steps
+from recurra._core import dispatch, plans, routing
+from recurra._core.caches import forget_plans
+from recurra._recurrence import cuda
+from recurra._recurrence.config import GRU, LSTM, RNNConfig
+from recurra._tools.oracle.compare import Oracle
+from recurra._tools.oracle.cuda_cases import CELLS, DTYPES, LAYERS, STEPS
+from recurra._tools.oracle.recurrence_cases import Case
 
-found = importlib.util.spec_from_file_location("recurra.native._cuda", sys.argv[1])
+found = importlib.util.spec_from_file_location("recurra._core._cuda", sys.argv[1])
 sys.modules[found.name] = importlib.util.module_from_spec(found)
 found.loader.exec_module(sys.modules[found.name])
 torch.set_num_threads(1)
@@ -101,7 +101,7 @@ def inputs():
 
 def refusals():
     def fits(kind, width, dtype):
-        return not cuda.why_not(Spec(kind, 1, width), 1, dtype, CPU, False)
+        return not cuda.why_not(RNNConfig(kind, 1, width), 1, dtype, CPU, False)
 
     assert fits(LSTM, 320, torch.float32) and not fits(LSTM, 512, torch.float32)
     assert fits(LSTM, 512, torch.float16) and not fits(GRU, 2**20, torch.float16)
@@ -127,15 +127,15 @@ def refusals():
             recurra.nn.GRUCell(3, 5)(x[0])
         del os.environ["EMULATED_LIMITS"], os.environ["EMULATED_FAULT"]
     with routing.strategy("cell"):
-        for given, extras in [(x, {}), (x[:1], {"lengths": [0]})]:
+        for given, masks in [(x, {}), (x[:1], {"lengths": [0]})]:
             with pytest.raises(RuntimeError, match="the cell strategy does not cover it"):
-                recurra.nn.GRU(3, 4)(given, **extras)
+                recurra.nn.GRU(3, 4)(given, **masks)
 
 
 @contextmanager
 def as_on_a_card(fastest):
     """Candidates are checked. That of this backend or strategy then counts as the fastest."""
-    from recurra.ops.choice import measuring, picking
+    from recurra._core.autotune import measuring, picking
 
     def seconds(_, route, *__):
         return 1.0 + (fastest not in (route.backend, route.strategy))
@@ -144,7 +144,7 @@ def as_on_a_card(fastest):
     torch.use_deterministic_algorithms(False)
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(routing, "usual_backend", lambda _: "triton")
-        patch.setattr(recurrence, "try_forward", None)
+        patch.setattr(dispatch, "FAST_SETTINGS", ())
         patch.setattr(picking, "is_measured_on", lambda _: True)
         patch.setattr(measuring, "seconds", seconds)
         yield patch
@@ -152,22 +152,22 @@ def as_on_a_card(fastest):
 
 
 @contextmanager
-def only_the_fast_path():
+def only_known_plans():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recurrence, "_run", None)
+        patch.setattr(routing, "choose", None)
         yield
 
 
 def chosen():
-    """They are checked and timed, and a cell's step then takes the fast path."""
+    """They are checked and timed, and the next call takes the plan."""
     for width, (module, best) in enumerate(
         [("GRU", "cuda"), ("LSTMCell", "cuda"), ("GRUCell", "stock")], 2
     ):
         stock, ours, (x, state) = pair(Case(module, 3, width), dtype=torch.float32)
         with as_on_a_card(best):
             assert best in recurra.explain(ours, x, state)
-            assert bool(steps.known) == (module != "GRU")
-            with nullcontext() if module == "GRU" else only_the_fast_path():
+            ours(x, state)
+            with only_known_plans():
                 torch.testing.assert_close(ours(x, state), stock(x, state))
             with pytest.raises(RuntimeError, match=r"batch size|hidden size"):
                 ours(x, (state[0][:1], state[1]) if module == "LSTMCell" else state[..., :1, :])
@@ -176,13 +176,13 @@ def chosen():
 @contextmanager
 def cell_or_stock():
     """Triton's interpreter would take seconds to check each of its candidates."""
-    from recurra.ops.choice.recurrence import Stack
+    from recurra._recurrence.gpu import RNNTrial
 
-    def few(trial, device, candidates=Stack.candidates):
+    def few(trial, device, candidates=RNNTrial.candidates):
         return [name for name in candidates(trial, device) if name in ("cell", "stock")]
 
     with as_on_a_card("cell") as patch:
-        patch.setattr(Stack, "candidates", few)
+        patch.setattr(RNNTrial, "candidates", few)
         yield patch
 
 
@@ -192,7 +192,7 @@ def assert_near_stock(found, stock, arguments):
 
 
 def streaming():
-    """After its first step a stream takes the fast path, on the state that it was given back."""
+    """A stream's later steps take one plan, on the state that it was given back."""
     cases = (
         *STEPS,
         Case("LSTM", 3, 1, steps=1, batch=None, batch_first=True),
@@ -203,11 +203,13 @@ def streaming():
         stock, ours, (x, state) = pair(case, dtype=torch.float32)
         with cell_or_stock():
             first = ours(x, state)
-            with only_the_fast_path():
+            with only_known_plans():
                 if state is None:
                     assert_identical(ours(x), first)
-                x = torch.randn(*x.shape[:-1], 7)[..., : x.shape[-1]]  # with gaps between rows
-                state = first if case.is_cell else first[1]
+            x = torch.randn(*x.shape[:-1], 7)[..., : x.shape[-1]]  # with gaps between rows
+            state = first if case.is_cell else first[1]
+            ours(x, state)
+            with only_known_plans():
                 found = ours(x, state)
             assert_near_stock(found, stock, (x, state))
             storages = [part.untyped_storage().data_ptr() for part in leaves(found)]
@@ -232,7 +234,7 @@ def declined():
                 ours(x, reset=other)
         assert (
             cuda.try_step(
-                Spec(LSTM, 3, 2, layers=2), x.expand(2, 2, 3), h, c, ours._flat_weights, None
+                RNNConfig(LSTM, 3, 2, layers=2), x.expand(2, 2, 3), h, c, ours._flat_weights, None
             )
             is None
         )
@@ -260,7 +262,7 @@ def wrong_cell():
         patch.setattr(cuda, "try_step", layers_swapped)
         with pytest.warns(RuntimeWarning, match="does not use its cell kernel"):
             assert_near_stock(ours(*arguments), stock, arguments)
-        assert not steps.known
+        assert [route.backend for route in plans._routes.values()] == ["stock"]
 
 
 def any_length():
@@ -268,7 +270,7 @@ def any_length():
     stock, ours, (x, state) = pair(Case("GRU", 3, 2, steps=5, batch=1), dtype=torch.float32)
     length = {0: torch.export.Dim("length", min=1)}
     with cell_or_stock():
-        ours(x[:1], state)  # so that the fast path is asked
+        ours(x[:1], state)  # so that the plans are searched
     exported = torch.export.export(ours, (x, state), dynamic_shapes=(length, None)).module()
     compiled = torch.compile(ours, backend="aot_eager", dynamic=True, fullgraph=True)
     extension = cuda.load()[0]

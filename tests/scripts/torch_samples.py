@@ -5,7 +5,7 @@ import torch
 from torch.testing._internal.common_modules import ModuleErrorEnum, module_db
 
 import recurra
-from recurra._check.results import leaves
+from recurra._tools.oracle.results import leaves
 
 infos = [info for info in module_db if info.module_cls.__module__ == "torch.nn.modules.rnn"]
 for info in infos:

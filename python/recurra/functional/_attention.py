@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from recurra.ops.attention import attend
+from recurra._attention.call import attend
 
 
 def additive_attention(

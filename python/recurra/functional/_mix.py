@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from recurra.ops.mix import as_layers, mix
+from recurra._mix.op import mix
+from recurra._mix.validate import as_layers
 
 
 def layer_mix(layers: Sequence[Tensor] | Tensor, weights: Tensor) -> Any:

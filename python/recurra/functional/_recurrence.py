@@ -8,16 +8,13 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra._spec import recurrence as _spec
-from recurra.ops import cell_options as _options
-from recurra.ops import checks as _checks
-from recurra.ops import recurrence as _ops
-from recurra.ops import validation as _validation
-from recurra.ops.cell_options import Settings as _Settings
+from recurra._core import checks
+from recurra._recurrence import call, config, validate
+from recurra._recurrence.options import CellKeywords, MaskRequest, as_norm, as_options
 
 _Input = TypeVar("_Input", Tensor, PackedSequence)
 _Lengths = Tensor | Sequence[int] | None
-_DEFAULTS = tuple(_Settings())
+_DEFAULTS = tuple(CellKeywords())
 
 
 def lstm(
@@ -48,11 +45,13 @@ def lstm(
     Those of `layer_norm` come after all these. Sizes are taken from the weights. `hx=None` is a
     zero state. The arguments from `lengths` on are those of `recurra.nn.LSTM`.
     """
-    h, c = _validation.split_state(hx)
+    h, c = validate.split_state(hx)
     options = (num_layers, bias, batch_first, dropout, training, bidirectional)
     own = (cell_clip, proj_clip, layer_norm, layer_norm_eps, output_tanh)
-    settings = _Settings(*own, zoneout, recurrent_dropout)
-    output, h_n, c_n = _layers(_spec.LSTM, input, h, c, weights, *options, lengths, reset, settings)
+    settings = CellKeywords(*own, zoneout, recurrent_dropout)
+    output, h_n, c_n = _layers(
+        config.LSTM, input, h, c, weights, *options, lengths, reset, settings
+    )
     return output, (h_n, c_n)
 
 
@@ -74,8 +73,8 @@ def gru(
 ) -> tuple[_Input, Tensor]:
     """What `torch.nn.GRU` computes: gives `output, h_n`. The arguments are those of `lstm`."""
     options = (num_layers, bias, batch_first, dropout, training, bidirectional)
-    settings = _Settings(zoneout=zoneout, recurrent_dropout=recurrent_dropout)
-    return _layers(_spec.GRU, input, hx, None, weights, *options, lengths, reset, settings)[:2]
+    settings = CellKeywords(zoneout=zoneout, recurrent_dropout=recurrent_dropout)
+    return _layers(config.GRU, input, hx, None, weights, *options, lengths, reset, settings)[:2]
 
 
 def rnn(
@@ -97,9 +96,9 @@ def rnn(
 ) -> tuple[_Input, Tensor]:
     """What `torch.nn.RNN` computes: gives `output, h_n`. `nonlinearity` is "tanh" or "relu"."""
     options = (num_layers, bias, batch_first, dropout, training, bidirectional)
-    settings = _Settings(zoneout=zoneout, recurrent_dropout=recurrent_dropout)
+    settings = CellKeywords(zoneout=zoneout, recurrent_dropout=recurrent_dropout)
     return _layers(
-        _validation.rnn_kind(nonlinearity),
+        validate.rnn_kind(nonlinearity),
         input,
         hx,
         None,
@@ -133,10 +132,10 @@ def lstm_cell(
     The keywords are those of `recurra.nn.LSTMCell`; `norm_weights` has the parameters that its
     `layer_norm` adds.
     """
-    h, c = _validation.split_state(hx)
+    h, c = validate.split_state(hx)
     weights = [weight_ih, weight_hh, bias_ih, bias_hh, *_as_list("norm_weights", norm_weights)]
     settings = (cell_clip, None, layer_norm, layer_norm_eps, output_tanh, zoneout, 0.0)
-    return _step(_spec.LSTM, input, h, c, weights, reset, training, settings)[1:]
+    return _step(config.LSTM, input, h, c, weights, reset, training, settings)[1:]
 
 
 def gru_cell(
@@ -154,7 +153,7 @@ def gru_cell(
     """What `torch.nn.GRUCell` computes: gives the next h."""
     weights = [weight_ih, weight_hh, bias_ih, bias_hh]
     return _step(
-        _spec.GRU, input, hx, None, weights, reset, training, (*_DEFAULTS[:5], zoneout, 0.0)
+        config.GRU, input, hx, None, weights, reset, training, (*_DEFAULTS[:5], zoneout, 0.0)
     )[1]
 
 
@@ -172,7 +171,7 @@ def rnn_cell(
     training: bool = True,
 ) -> Tensor:
     """What `torch.nn.RNNCell` computes: gives the next h."""
-    kind = _validation.rnn_kind(nonlinearity)
+    kind = validate.rnn_kind(nonlinearity)
     weights = [weight_ih, weight_hh, bias_ih, bias_hh]
     return _step(kind, input, hx, None, weights, reset, training, (*_DEFAULTS[:5], zoneout, 0.0))[1]
 
@@ -191,7 +190,7 @@ def _layers(
     bidirectional: bool,
     lengths: _Lengths,
     reset: Tensor | None,
-    settings: _Settings,
+    settings: CellKeywords,
 ) -> tuple[Any, Tensor, Tensor]:
     flags = {
         "bias": bias,
@@ -200,21 +199,19 @@ def _layers(
         "bidirectional": bidirectional,
     }
     for name, flag in flags.items():
-        _checks.check_flag(name, flag)
+        checks.check_flag(name, flag)
     if not isinstance(num_layers, int):
         raise TypeError(f"num_layers should be of type int, got: {type(num_layers).__name__}")
     if num_layers <= 0:
         raise ValueError("num_layers must be greater than zero")
-    _checks.check_probability("dropout", dropout)
-    flat, norm = _as_list("weights", weights), _options.as_norm(settings.layer_norm)
-    sizes = _validation.infer_sizes(kind, flat, bias, num_layers * (1 + bidirectional), norm=norm)
-    options = _options.as_options(kind, sizes[2], settings)
-    description = (kind, *sizes, num_layers, bias, bidirectional, batch_first, False, options)
+    checks.check_probability("dropout", dropout)
+    flat, norm = _as_list("weights", weights), as_norm(settings.layer_norm)
+    sizes = validate.infer_sizes(kind, flat, bias, num_layers * (1 + bidirectional), norm=norm)
+    options = as_options(kind, sizes[2], settings)
+    fields = (kind, *sizes, num_layers, bias, bidirectional, batch_first, False, options)
     random = (settings.zoneout, settings.recurrent_dropout) if training else (0.0, 0.0)
-    request = _options.Request(lengths, reset, *random)
-    return _ops.recurrent(
-        description, input, h, c, flat, dropout if training else 0.0, None, request
-    )
+    request = MaskRequest(lengths, reset, *random)
+    return call.recurrent(fields, input, h, c, flat, dropout if training else 0.0, None, request)
 
 
 def _as_list(name: str, weights: Any) -> list[Tensor]:
@@ -233,14 +230,14 @@ def _step(
     training: bool,
     settings: tuple[Any, ...],
 ) -> tuple[None, Tensor, Tensor]:
-    sizes = _validation.infer_sizes(kind, weights[:2], False, 1, True)[:2]
+    sizes = validate.infer_sizes(kind, weights[:2], False, 1, True)[:2]
     if reset is None and len(weights) == 4 and settings == _DEFAULTS:
-        return _ops.step(kind, *sizes, input, h, c, weights)
-    _checks.check_flag("training", training)
-    options = _options.as_options(kind, 0, _Settings(*settings))
+        return call.step(kind, *sizes, input, h, c, weights)
+    checks.check_flag("training", training)
+    options = as_options(kind, 0, CellKeywords(*settings))
     if len(weights) != 4 + 2 * options.norm:
         raise RuntimeError(
             f"norm_weights must hold {2 * options.norm} tensors, got {len(weights) - 4}"
         )
-    request = _options.Request(None, reset, options.zoneout if training else 0.0)
-    return _ops.step(kind, *sizes, input, h, c, weights, None, options, request)
+    request = MaskRequest(None, reset, options.zoneout if training else 0.0)
+    return call.step(kind, *sizes, input, h, c, weights, None, options, request)

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recurra._spec import compute_dtype
+from recurra._attention.call import attend
+from recurra._core import checks
+from recurra._core.dtypes import compute_dtype
 from recurra.nn._memory import (
     Lengths,
     PreparedMemory,
@@ -17,8 +19,6 @@ from recurra.nn._memory import (
     without_padding,
 )
 from recurra.nn._tracing import Unscriptable
-from recurra.ops import checks
-from recurra.ops.attention import attend
 
 Memory = Tensor | PreparedMemory
 

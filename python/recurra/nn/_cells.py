@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._spec.recurrence import GRU, LSTM, RNN_TANH
+from recurra._compat import cell_weights
+from recurra._recurrence.call import step
+from recurra._recurrence.config import GRU, LSTM, RNN_TANH
+from recurra._recurrence.options import CellKeywords
+from recurra._recurrence.validate import rnn_kind, split_state
 from recurra.nn._options import WithOptions
 from recurra.nn._tracing import is_traced, trace
-from recurra.ops.cell_options import Settings
-from recurra.ops.recurrence import step
-from recurra.ops.validation import rnn_kind, split_state
 
 
 class _Cell(WithOptions, torch.nn.RNNCellBase):
@@ -22,11 +23,7 @@ class _Cell(WithOptions, torch.nn.RNNCellBase):
     def _run(
         self, kind: int, input: Tensor, h: Tensor | None, c: Tensor | None, reset: Tensor | None
     ) -> tuple[None, Tensor, Tensor]:
-        own = self._parameters  # Module.__getattr__ takes half a microsecond for each
-        try:
-            weights = [own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]]
-        except KeyError:  # parametrized, pruned or replaced by a plain tensor
-            weights = [self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh]  # type: ignore[list-item]
+        weights = cell_weights(self)
         if reset is None and not self._has_options:
             return step(kind, self.input_size, self.hidden_size, input, h, c, weights, self)
         if self.recurrent_dropout:
@@ -60,7 +57,7 @@ class LSTMCell(_Cell, torch.nn.LSTMCell):
     ) -> None:
         torch.nn.LSTMCell.__init__(self, input_size, hidden_size, bias, device, dtype)
         self._set_up(
-            LSTM, Settings(cell_clip, None, layer_norm, layer_norm_eps, output_tanh, zoneout)
+            LSTM, CellKeywords(cell_clip, None, layer_norm, layer_norm_eps, output_tanh, zoneout)
         )
 
     def forward(
@@ -92,7 +89,7 @@ class GRUCell(_Cell, torch.nn.GRUCell):
         zoneout: float = 0.0,
     ) -> None:
         torch.nn.GRUCell.__init__(self, input_size, hidden_size, bias, device, dtype)
-        self._set_up(GRU, Settings(zoneout=zoneout))
+        self._set_up(GRU, CellKeywords(zoneout=zoneout))
 
     def forward(
         self, input: Tensor, hx: Tensor | None = None, *, reset: Tensor | None = None
@@ -123,7 +120,7 @@ class RNNCell(_Cell, torch.nn.RNNCell):
         zoneout: float = 0.0,
     ) -> None:
         torch.nn.RNNCell.__init__(self, input_size, hidden_size, bias, nonlinearity, device, dtype)
-        self._set_up(RNN_TANH, Settings(zoneout=zoneout))
+        self._set_up(RNN_TANH, CellKeywords(zoneout=zoneout))
 
     def forward(
         self, input: Tensor, hx: Tensor | None = None, *, reset: Tensor | None = None

@@ -7,9 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from recurra._spec import compute_dtype
-from recurra._spec.decoder import Inputs
-from recurra._spec.recurrence import GRU, LSTM
+from recurra import _compat
+from recurra._core import checks, dispatch, modes
+from recurra._core.autocast import autocast_dtype, cast
+from recurra._core.dtypes import compute_dtype
+from recurra._decoder.config import Inputs
+from recurra._decoder.op import DecoderOp
+from recurra._recurrence.config import GRU, LSTM
+from recurra._recurrence.options import CellKeywords, as_options
 from recurra.nn._attention import (
     AdditiveAttention,
     LocationSensitiveAttention,
@@ -19,10 +24,6 @@ from recurra.nn._attention import (
 from recurra.nn._cells import GRUCell, LSTMCell
 from recurra.nn._memory import Lengths, PreparedMemory, check_rows
 from recurra.nn._tracing import Unscriptable
-from recurra.ops import checks, routing
-from recurra.ops.autocast import autocast_dtype, cast
-from recurra.ops.cell_options import Settings, as_options
-from recurra.ops.decoder import decode
 
 Attention = AdditiveAttention | LuongAttention | LocationSensitiveAttention
 
@@ -53,9 +54,7 @@ State = DecoderState | tuple[Tensor, Tensor] | Tensor | None
 
 def _is_plain(module: nn.Module, *kinds: type) -> bool:
     """Whether to read its weights is the same as to call it."""
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
-    hooked = any(hooks) or module._backward_pre_hooks or "forward" in module.__dict__
-    return type(module) in kinds and not hooked
+    return type(module) in kinds and not (_compat.has_hooks(module) or "forward" in module.__dict__)
 
 
 class AttentionDecoder(Unscriptable):
@@ -113,7 +112,7 @@ class AttentionDecoder(Unscriptable):
         self.cell, self.style, self.dropout = cell, style, float(dropout)
         self.attention = attention
 
-        settings = Settings(cell_clip, None, layer_norm, layer_norm_eps, output_tanh, zoneout)
+        settings = CellKeywords(cell_clip, None, layer_norm, layer_norm_eps, output_tanh, zoneout)
         as_options(LSTM if cell == "lstm" else GRU, 0, settings)
         own: dict[str, Any] = {"device": device, "dtype": dtype, "zoneout": zoneout}
         if cell == "lstm":
@@ -161,7 +160,7 @@ class AttentionDecoder(Unscriptable):
         state = self._start(state, inputs)
         if self._is_fused():
             return self._fused(inputs, prepared, state)
-        if routing.is_tracing() or routing.is_onnx_export():
+        if modes.is_tracing() or modes.is_onnx_export():
             raise RuntimeError(
                 "this AttentionDecoder loops in Python, so record its `step` instead"
             )
@@ -188,10 +187,10 @@ class AttentionDecoder(Unscriptable):
         return self._advance(input, prepared, self._start(state, input))
 
     def _prepared(self, memory: Memory, lengths: Lengths, name: str, x: Tensor) -> PreparedMemory:
-        attention, weight = self.attention, self.cells[0]._parameters.get("weight_ih")
+        attention, weight = self.attention, _compat.registered_parameter(self.cells[0], "weight_ih")
         values = memory.values if isinstance(memory, PreparedMemory) else memory
         checks.check_tensor("memory", values)
-        if not torch._C._is_any_autocast_enabled():
+        if not _compat.is_any_autocast_enabled():
             checks.check_like(name, x, x if weight is None else weight, "the decoder")
             checks.check_like("memory", values, x, name)
         if not isinstance(memory, PreparedMemory):
@@ -235,7 +234,7 @@ class AttentionDecoder(Unscriptable):
                 part = parts[0].new_zeros(own)
             if own:
                 checks.check_tensor(name, part)
-                dtype = part.dtype if torch._C._is_any_autocast_enabled() else like.dtype
+                dtype = part.dtype if _compat.is_any_autocast_enabled() else like.dtype
                 checks.check_exactly(name, part, own, dtype, like)
             parts.append(part)
         monotonic = getattr(self.attention, "local", None) == "monotonic"
@@ -285,7 +284,8 @@ class AttentionDecoder(Unscriptable):
             self.output_proj.weight if feeds else None,
             *(state.h, state.c, state.feed, memory.lengths, memory.mask, mask),
         )
-        outputs, alignments, h, c = decode(kind, options, given, weights, self)
+        op = DecoderOp(kind, options, len(weights))
+        outputs, alignments, h, c = dispatch.run(op, (*given, *weights), self)
         alignments = (
             alignments.permute(1, 2, 0, 3) if heads > 1 else alignments[:, :, 0].transpose(0, 1)
         )
@@ -324,7 +324,7 @@ class AttentionDecoder(Unscriptable):
         located = isinstance(attention, LocationSensitiveAttention)
         own = {} if state.position is None else {"position": state.position}
         if not (located or own):  # a sequence's beams are its queries
-            beams = 1 if routing.is_known(batch == 0) else rows // batch
+            beams = 1 if modes.is_known(batch == 0) else rows // batch
             context, weights = attention(h.reshape(batch, beams, self.hidden_size), memory)
             return context.flatten(0, 1), weights.transpose(1, -2).flatten(0, 1), None
         if rows != batch:

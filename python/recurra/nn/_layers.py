@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import is_
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra._spec.recurrence import KINDS, PLAIN
+from recurra._compat import layer_weights
+from recurra._recurrence.call import recurrent
+from recurra._recurrence.config import KINDS, PLAIN
+from recurra._recurrence.options import CellKeywords
+from recurra._recurrence.validate import split_state
 from recurra.nn._options import WithOptions
 from recurra.nn._tracing import is_traced, trace
-from recurra.ops.cell_options import Settings
-from recurra.ops.recurrence import recurrent
-from recurra.ops.validation import split_state
 
 Input = TypeVar("Input", Tensor, PackedSequence)
 Lengths = Tensor | Sequence[int] | None
 
 
-class _Layers(WithOptions, torch.nn.RNNBase):
+class _Sequence(WithOptions, torch.nn.RNNBase):
     def _suffixes(self) -> list[str]:
         directions = ("", "_reverse") if self.bidirectional else ("",)
         return [f"_l{layer}{end}" for layer in range(self.num_layers) for end in directions]
@@ -30,15 +29,11 @@ class _Layers(WithOptions, torch.nn.RNNBase):
     def _run(
         self, input: Any, h: Tensor | None, c: Tensor | None, lengths: Lengths, reset: Tensor | None
     ) -> tuple[Any, Tensor, Tensor]:
-        # torch's own search for replaced weights takes microseconds; usually none has been.
-        registered = map(self._parameters.get, self._flat_weights_names)
-        if is_dynamo_compiling() or not all(map(is_, registered, self._flat_weights)):
-            self._update_flat_weights()
-        kind, weights, options, request = KINDS[self.mode], self._flat_weights, PLAIN, None
+        kind, weights, options, request = KINDS[self.mode], layer_weights(self), PLAIN, None
         if self._has_options or lengths is not None or reset is not None:
             options, norms, request = self._asked(kind, lengths, reset)
             weights = [*weights, *norms]
-        description = (
+        fields = (
             kind,
             self.input_size,
             self.hidden_size,
@@ -51,10 +46,10 @@ class _Layers(WithOptions, torch.nn.RNNBase):
             options,
         )
         dropout = self.dropout if self.training else 0.0
-        return recurrent(description, input, h, c, weights, dropout, self, request)
+        return recurrent(fields, input, h, c, weights, dropout, self, request)
 
 
-class LSTM(_Layers, torch.nn.LSTM):
+class LSTM(_Sequence, torch.nn.LSTM):
     """`torch.nn.LSTM` on fused kernels, with the same arguments, parameters and results.
 
     Args:
@@ -84,7 +79,7 @@ class LSTM(_Layers, torch.nn.LSTM):
     ) -> None:
         super().__init__(*args, **kwargs)
         own = (cell_clip, proj_clip, layer_norm, layer_norm_eps, output_tanh)
-        self._set_up(KINDS[self.mode], Settings(*own, zoneout, recurrent_dropout))
+        self._set_up(KINDS[self.mode], CellKeywords(*own, zoneout, recurrent_dropout))
 
     def forward(
         self,
@@ -104,12 +99,12 @@ class LSTM(_Layers, torch.nn.LSTM):
         return output, (h, c)
 
 
-class _WithoutCell(_Layers):
+class _WithoutCell(_Sequence):
     def __init__(
         self, *args: Any, zoneout: float = 0.0, recurrent_dropout: float = 0.0, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
-        settings = Settings(zoneout=zoneout, recurrent_dropout=recurrent_dropout)
+        settings = CellKeywords(zoneout=zoneout, recurrent_dropout=recurrent_dropout)
         self._set_up(KINDS[self.mode], settings)
 
     def forward(

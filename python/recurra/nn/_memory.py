@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recurra.ops import checks, routing
+from recurra._core import checks, modes
 
 Lengths = Tensor | Sequence[int] | None
 
@@ -29,7 +29,7 @@ class PreparedMemory(NamedTuple):
 
 
 def check_rows(name: str, tensor: Tensor, width_name: str, width: int, *ranks: int) -> None:
-    routing.quiet_tracer()
+    modes.quiet_tracer()
     checks.check_tensor(name, tensor)
     if tensor.dim() not in ranks:
         forms = {2: f"(batch, {width_name})", 3: f"(batch, length, {width_name})"}
@@ -62,7 +62,7 @@ def without_padding(
         check_mask(mask, memory, (batch, keys))
     if lengths is not None:
         lengths = checks.as_lengths("lengths", lengths, batch, keys, memory.device)
-    if routing.may_differentiate():
+    if modes.may_differentiate():
         if lengths is not None:
             real = torch.arange(keys, device=memory.device) < lengths[:, None]
             mask = real if mask is None else mask & real

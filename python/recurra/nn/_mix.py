@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recurra._spec import compute_dtype
+from recurra._core import checks
+from recurra._core.dtypes import compute_dtype
+from recurra._mix.op import mix
+from recurra._mix.validate import as_layers, check_count
 from recurra.nn._tracing import Unscriptable
-from recurra.ops import checks
-from recurra.ops.mix import as_layers, check_count, mix
 
 
 def _norm(do_layer_norm: object) -> str:

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.nn import functional
 
-from recurra._spec import compute_dtype
+from recurra._attention.call import attend
+from recurra._compat import check_multihead_shapes, has_joint_projection
+from recurra._core import checks, modes, routing
+from recurra._core.dtypes import compute_dtype
 from recurra.nn._memory import split_heads
 from recurra.nn._tracing import Unscriptable, trace
-from recurra.ops import checks, routing
-from recurra.ops.attention import attend
 
 
 class MultiheadAttention(Unscriptable, torch.nn.MultiheadAttention):
@@ -48,7 +49,7 @@ class MultiheadAttention(Unscriptable, torch.nn.MultiheadAttention):
         causal = bool(is_causal) and key_padding_mask is None and not need_weights
         mask, bias = _masks(self, key_padding_mask, None if causal else attn_mask)
         itself = key is query and value is query
-        if routing.may_differentiate() and not itself:
+        if modes.may_differentiate() and not itself:
             key, value = _without_padding(key, value, mask, bias, axis)
 
         projected = _project(self, query, key, value)
@@ -88,7 +89,7 @@ def _check(
     is_causal: bool,
 ) -> int:
     """Raises torch's types of exception. Gives the axis of the length."""
-    routing.quiet_tracer()
+    modes.quiet_tracer()
     masks = {"key_padding_mask": padding, "attn_mask": attn_mask}
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         checks.check_tensor(name, tensor)
@@ -98,7 +99,7 @@ def _check(
             checks.check_device(name, mask, query, "query")
             if mask.dtype != torch.bool and not mask.is_floating_point():
                 raise AssertionError(f"only bool and floating types of {name} are supported")
-    functional._mha_shape_check(query, key, value, padding, attn_mask, module.num_heads)  # type: ignore[attr-defined]
+    check_multihead_shapes(query, key, value, padding, attn_mask, module.num_heads)
     if is_causal and attn_mask is None:
         raise RuntimeError("Need attn_mask if specifying the is_causal hint.")
     if query.shape[-1] != module.embed_dim:
@@ -106,7 +107,7 @@ def _check(
             f"query: was expecting embedding dimension of {module.embed_dim}, "
             f"but got {query.shape[-1]}"
         )
-    same = module._qkv_same_embed_dim
+    same = has_joint_projection(module)
     if key.shape[:-1] != value.shape[:-1] or (same and key.shape != value.shape):
         raise AssertionError(f"key shape {key.shape} does not match value shape {value.shape}")
     widths = (module.embed_dim,) * 2 if same else (module.kdim, module.vdim)
@@ -173,7 +174,7 @@ def _without_padding(
 def _project(module: MultiheadAttention, query: Tensor, key: Tensor, value: Tensor) -> Any:
     """Inputs that are one tensor share a product."""
     linear, size, bias = functional.linear, module.embed_dim, module.in_proj_bias
-    if not module._qkv_same_embed_dim:
+    if not has_joint_projection(module):
         weights: Any = (module.q_proj_weight, module.k_proj_weight, module.v_proj_weight)
         sizes = [size] * 3
     elif query is key and key is value:
@@ -192,12 +193,12 @@ def _project_out(module: MultiheadAttention, joined: Tensor) -> Tensor:
 
 def _has_fast_path(module: MultiheadAttention, query: Tensor) -> bool:
     """Whether torch would run batch-first self-attention as one op, whose output is batch-major."""
-    plain = module.bias_k is None and not module.add_zero_attn and module._qkv_same_embed_dim
+    plain = module.bias_k is None and not module.add_zero_attn and has_joint_projection(module)
     if module.training or module.num_heads % 2 or module.in_proj_bias is None or not plain:
         return False
     weights = (module.in_proj_weight, module.in_proj_bias, *module.out_proj.parameters())
     allowed = torch.backends.mha.get_fastpath_enabled() and not torch.is_autocast_enabled()
-    return allowed and not routing.is_tracing() and not routing.needs_gradient((query, *weights))
+    return allowed and not modes.is_tracing() and not modes.needs_gradient((query, *weights))
 
 
 def _with_extra_keys(

@@ -12,11 +12,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from recurra._spec.recurrence import NORM_NAMES, PLAIN, Options
+from recurra._recurrence.config import NORM_NAMES, PLAIN, CellOptions
+from recurra._recurrence.options import CellKeywords, MaskRequest, as_options, draw_flags
 from recurra.nn._tracing import Unscriptable, warn_of_quantization
-from recurra.ops.cell_options import Request, Settings, as_options, draw_flags
 
-DEFAULTS = Settings()
+DEFAULTS = CellKeywords()
 
 
 class WithOptions(Unscriptable):
@@ -34,7 +34,7 @@ class WithOptions(Unscriptable):
     hidden_size: int
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in Settings._fields:
+        if name in CellKeywords._fields:
             vars(self)["_has_options"] = True
         elif name == "qconfig":
             warn_of_quantization(self)
@@ -44,8 +44,8 @@ class WithOptions(Unscriptable):
         """Of the weights' names: one for each layer and direction."""
         raise NotImplementedError
 
-    def _settings(self) -> Settings:
-        return Settings(
+    def _settings(self) -> CellKeywords:
+        return CellKeywords(
             self.cell_clip,
             self.proj_clip,
             self.layer_norm,
@@ -56,16 +56,16 @@ class WithOptions(Unscriptable):
         )
 
     def _changed(self) -> dict[str, Any]:
-        given = zip(Settings._fields, self._settings(), DEFAULTS, strict=True)
+        given = zip(CellKeywords._fields, self._settings(), DEFAULTS, strict=True)
         return {name: value for name, value, default in given if value != default}
 
     def _norm_names(self, norm: int) -> Iterator[str]:
         return (name + end for end in self._suffixes() for name in NORM_NAMES[: 2 * norm])
 
-    def _set_up(self, kind: int, settings: Settings) -> None:
+    def _set_up(self, kind: int, settings: CellKeywords) -> None:
         """The end of a constructor."""
         options = as_options(kind, getattr(self, "proj_size", 0), settings)
-        for name, value, default in zip(Settings._fields, settings, DEFAULTS, strict=True):
+        for name, value, default in zip(CellKeywords._fields, settings, DEFAULTS, strict=True):
             if value != default:
                 setattr(self, name, value)
         like = next(self.parameters())
@@ -87,13 +87,15 @@ class WithOptions(Unscriptable):
         changed = (f", {name}={value!r}" for name, value in self._changed().items())
         return super().extra_repr() + "".join(changed)
 
-    def _asked(self, kind: int, lengths: Any, reset: Any) -> tuple[Options, list[Tensor], Request]:
+    def _asked(
+        self, kind: int, lengths: Any, reset: Any
+    ) -> tuple[CellOptions, list[Tensor], MaskRequest]:
         """For one call: the options, the norms' weights and the request."""
         if not self._has_options:
-            return PLAIN, [], Request(lengths, reset)
+            return PLAIN, [], MaskRequest(lengths, reset)
         options = as_options(kind, getattr(self, "proj_size", 0), self._settings())
         norms: list[Any] = [getattr(self, name, None) for name in self._norm_names(options.norm)]
         if any(weight is None for weight in norms):
             raise ValueError("layer_norm has parameters, so it must be given to the constructor")
         random = (self.zoneout, self.recurrent_dropout) if self.training else (0.0, 0.0)
-        return options, norms, Request(lengths, reset, *random, self._draw)
+        return options, norms, MaskRequest(lengths, reset, *random, self._draw)

@@ -9,11 +9,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from recurra.ops import routing
+from recurra._compat import is_jit_tracing
+from recurra._core import modes
 
 
 def is_traced(input: object) -> bool:
-    return isinstance(input, Proxy) or (not is_dynamo_compiling() and torch._C._is_tracing())
+    return isinstance(input, Proxy) or (not is_dynamo_compiling() and is_jit_tracing())
 
 
 def trace(
@@ -25,7 +26,7 @@ def trace(
     own = {name: value for name, value in own.items() if value is not None}
     if isinstance(input, Proxy):
         return input.tracer.create_proxy("call_method", "forward", (module, input, *rest), own)
-    projected = getattr(module, "proj_size", 0) and routing.is_onnx_export()
+    projected = getattr(module, "proj_size", 0) and modes.is_onnx_export()
     if own or projected or getattr(module, "_changed", dict)():
         return None
     return stock.forward(module, input, *rest)

@@ -1,0 +1,1 @@
+"""What the kernels of all families share: launching, operands and activations."""

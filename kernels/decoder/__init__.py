@@ -1,0 +1,1 @@
+"""The decoder's loop, on the recurrent and attention kernels."""

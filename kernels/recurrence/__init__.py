@@ -1,0 +1,1 @@
+"""The recurrent time loops."""

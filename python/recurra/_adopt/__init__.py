@@ -1,0 +1,1 @@
+"""Putting an existing model on recurra, and reporting what ran."""

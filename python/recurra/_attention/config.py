@@ -1,0 +1,89 @@
+"""An attention call, as every backend takes it.
+
+Letters: B sequences, H heads (an axis that may be absent), Q queries, K keys, widths D of the
+queries and keys and V of the values.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from recurra._core.dtypes import compute_dtype
+from recurra._core.modes import is_known
+
+# A row of the reserve begins with its largest score and the sum of the exponentials.
+STATISTICS = 2
+# Scores are kept for the backward pass while a query's are at most this many times its own size.
+# So memory stays linear in the lengths, and beyond that the scores are computed again.
+_KEPT_WIDTHS = 4
+
+
+class Inputs(NamedTuple):
+    query: Tensor  # (B, H, Q, D)
+    key: Tensor  # (B, H, K, D)
+    value: Tensor  # (B, H, K, V)
+    weight: Tensor | None = None  # (D) or (H, D); its presence selects the additive score
+    bias: Tensor | None = None  # broadcasts to (B, H, Q, K), as `mask` does
+    centers: Tensor | None = None  # (B, H, Q), in the compute dtype
+    mask: Tensor | None = None
+    key_lengths: Tensor | None = None  # (B), int64
+    seed: Tensor | None = None  # of the dropout: (2), int64, each below 2^31
+
+    @property
+    def scores_shape(self) -> tuple[int, ...]:
+        return *self.query.shape[:-1], self.key.shape[-2]
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(self.query.numel() == 0 or self.value.numel() == 0)
+
+
+class AttentionConfig(NamedTuple):
+    scale: float = 1.0
+    causal: bool = False
+    window: int = -1  # negative for none
+    offset: int = 0  # the position of the first query, for `causal` and `window`
+    dropout_p: float = 0.0
+    need_weights: bool = False
+
+    def band(self, keys: int) -> int:
+        """The most keys that one query can attend to."""
+        return keys if self.window < 0 else torch.sym_min(keys, 2 * self.window + 1)
+
+
+def new_like(tensor: Tensor, width: int) -> Tensor:
+    """An empty tensor with rows of another width, which lie in the order of `tensor`'s.
+
+    Heads that were cut from one projection can then be joined again without a copy.
+    """
+    shape = (*tensor.shape[:-1], width)
+    if tensor.is_contiguous():
+        return tensor.new_empty(shape)
+    strides, order = tensor.stride(), [0]
+    for axis in range(1, tensor.dim() - 1):  # sorted() cannot take symbolic strides
+        place = len(order)
+        while place and 0 < strides[order[place - 1]] < strides[axis]:
+            place -= 1
+        order.insert(place, axis)
+    order.append(tensor.dim() - 1)
+    return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
+
+
+def new_reserve(config: AttentionConfig, inputs: Inputs, keep_scores: bool) -> Tensor:
+    """For each query its statistics and, if they are kept, the scores in its window."""
+    query, kept = inputs.query, config.band(inputs.key.shape[-2]) if keep_scores else 0
+    shape = (*query.shape[:-1], STATISTICS + kept)
+    return query.new_empty(shape, dtype=compute_dtype(query.dtype))
+
+
+def keeps_scores(config: AttentionConfig, inputs: Inputs, on_gpu: bool) -> bool:
+    if config.need_weights:
+        return True
+    if inputs.weight is None and on_gpu:  # tensor cores are quicker than memory
+        return False
+    limit = _KEPT_WIDTHS * inputs.query.shape[-1]
+    narrow = config.window >= 0 and is_known(2 * config.window < limit)
+    return narrow or is_known(inputs.key.shape[-2] <= limit)

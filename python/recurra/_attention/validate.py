@@ -1,0 +1,144 @@
+"""Checks of an attention call's arguments."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recurra._attention.config import AttentionConfig, Inputs
+from recurra._core import checks
+from recurra._core.dtypes import compute_dtype
+from recurra._core.modes import quiet_tracer
+
+# A wider window covers every sequence, and a later query lies past every key.
+_FARTHEST = 2**40
+
+
+def as_config(
+    scale: Any, causal: Any, window: Any, offset: Any, dropout_p: Any, need_weights: Any
+) -> AttentionConfig:
+    if not checks.is_number(scale):
+        raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
+    if isinstance(scale, float) and not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be finite, got {scale}")
+    checks.check_flag("causal", causal)
+    checks.check_flag("need_weights", need_weights)
+    checks.check_probability("dropout_p", dropout_p)
+    checks.check_integer("position", offset, 0)
+    if isinstance(offset, int) and offset > _FARTHEST:
+        raise ValueError(f"position must be at most {_FARTHEST}, got {offset}")
+    if window is not None:
+        checks.check_integer("window", window, 0)
+    window = -1 if window is None else min(int(window), _FARTHEST)
+    offset = offset if isinstance(offset, torch.SymInt) else int(offset)
+    return AttentionConfig(float(scale), causal, window, offset, float(dropout_p), need_weights)
+
+
+def _mismatch(what: str, **tensors: Tensor) -> RuntimeError:
+    shapes = " and ".join(f"{name} {list(tensor.shape)}" for name, tensor in tensors.items())
+    return RuntimeError(f"{shapes} {what}")
+
+
+def check_query(query: Tensor) -> None:
+    checks.check_tensor("query", query)
+    if query.dim() not in (3, 4):
+        raise ValueError(
+            "query must be (batch, length, width) or (batch, heads, length, width), "
+            f"got {list(query.shape)}"
+        )
+    if not query.is_floating_point():
+        raise RuntimeError(f"query must have a floating-point dtype, got {query.dtype}")
+
+
+def _check_main(query: Tensor, key: Tensor, value: Tensor, weight: Tensor | None) -> None:
+    for name, tensor in (("key", key), ("value", value)):
+        checks.check_tensor(name, tensor)
+        checks.check_like(name, tensor, query, "query")
+    if key.dim() != query.dim() or key.shape[:-2] != query.shape[:-2]:
+        raise _mismatch("must have the same batch and heads", query=query, key=key)
+    if key.shape[-1] != query.shape[-1]:
+        raise _mismatch("must have the same width", query=query, key=key)
+    if value.shape[:-1] != key.shape[:-1]:
+        raise _mismatch("may differ only in width", key=key, value=value)
+    if weight is not None:
+        checks.check_tensor("weight", weight)
+        checks.check_like("weight", weight, query, "query")
+        per_head = (query.shape[1] if query.dim() == 4 else 1, query.shape[-1])
+        if weight.dim() == 0 or weight.shape != per_head[-weight.dim() :]:
+            expected = f"[{per_head[1]}] or {list(per_head)}"
+            raise _mismatch(f"do not fit: weight must be {expected}", weight=weight, query=query)
+
+
+def _check_per_score(name: str, tensor: Tensor, inputs: Inputs, *dtypes: torch.dtype) -> None:
+    checks.check_tensor(name, tensor)
+    checks.check_device(name, tensor, inputs.query, "query")
+    if tensor.dtype not in dtypes:
+        hint = "; pass numbers to add to the scores as bias" if name == "mask" else ""
+        raise RuntimeError(f"{name} must have dtype {dtypes[0]}, got {tensor.dtype}{hint}")
+    full = inputs.scores_shape
+    pairs = zip(tensor.shape[::-1], full[::-1], strict=False)
+    if tensor.dim() > len(full) or any(size != wanted and size != 1 for size, wanted in pairs):
+        raise RuntimeError(
+            f"{name} {list(tensor.shape)} does not broadcast to {list(full)}, the scores of "
+            f"query {list(inputs.query.shape)} and key {list(inputs.key.shape)}"
+        )
+
+
+def check_inputs(config: AttentionConfig, inputs: Inputs) -> None:
+    """All but the query, the lengths and the seed."""
+    quiet_tracer()
+    query, key, value, weight, bias, centers, mask, _, _ = inputs
+    _check_main(query, key, value, weight)
+    if bias is not None:
+        _check_per_score("bias", bias, inputs, query.dtype, compute_dtype(query.dtype))
+    if mask is not None:
+        _check_per_score("mask", mask, inputs, torch.bool)
+    if centers is not None:
+        checks.check_tensor("centers", centers)
+        checks.check_device("centers", centers, query, "query")
+        if config.window < 1:
+            raise ValueError("centers needs a window of at least 1")
+        if not centers.is_floating_point():
+            raise RuntimeError(f"centers must have a floating-point dtype, got {centers.dtype}")
+        if centers.shape != query.shape[:-1]:
+            raise _mismatch("do not fit: a query has one centre", centers=centers, query=query)
+
+
+def as_inputs(*tensors: Any) -> Inputs:
+    """Checks the lengths, and brings checked tensors to the forms of `Inputs`."""
+    query, key, value, weight, bias, centers, mask, lengths, seed = tensors
+    bias = bias if bias is None or bias.dim() else bias.view(1)
+    mask = mask if mask is None or mask.dim() else mask.view(1)
+    if centers is not None:
+        centers = centers.to(compute_dtype(query.dtype))
+    if lengths is not None:
+        batch, keys = key.shape[0], key.shape[-2]
+        lengths = checks.as_lengths("key_lengths", lengths, batch, keys, query.device)
+    return Inputs(query, key, value, weight, bias, centers, mask, lengths, seed)
+
+
+def check_op_config(config: AttentionConfig, inputs: Inputs) -> None:
+    """The registered op must be given its seed."""
+    as_config(*config._replace(window=None if config.window < 0 else config.window))  # type: ignore[arg-type]
+    check_query(inputs.query)
+    if inputs.weight is not None and config.scale != 1:
+        raise ValueError("scale must be 1 with the additive score")
+    if (inputs.seed is not None) != (config.dropout_p > 0):
+        raise ValueError("seed must be given if, and only if, dropout_p is positive")
+
+
+def check_op(config: AttentionConfig, inputs: Inputs) -> None:
+    """The registered op converts nothing."""
+    check_inputs(config, inputs)
+    for name, given, wanted in zip(Inputs._fields, inputs, as_inputs(*inputs), strict=True):
+        if given is not None and wanted is not None:
+            checks.check_like(name, given, wanted, "what the op takes")
+            if given.dim() != wanted.dim():
+                raise RuntimeError(f"{name} must have at least one dimension")
+    if (seed := inputs.seed) is not None:
+        checks.check_device("seed", seed, inputs.query, "query")
+        if seed.shape != (2,) or seed.dtype != torch.int64:
+            raise RuntimeError("seed must hold two int64 numbers")

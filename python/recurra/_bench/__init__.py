@@ -1,1 +1,0 @@
-"""`recurra bench`. Private."""

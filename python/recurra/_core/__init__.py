@@ -1,0 +1,1 @@
+"""What all families share: dispatch, autograd, op registration, checks and autotuning."""

@@ -1,0 +1,1 @@
+"""The teacher-forced loop of `AttentionDecoder`."""

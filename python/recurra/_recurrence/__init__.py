@@ -1,0 +1,1 @@
+"""LSTM, GRU and RNN layers and cells."""

@@ -1,0 +1,203 @@
+"""A recurrent call as the user makes it, brought to the time-major layers that backends take."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn.utils.rnn import PackedSequence
+
+from recurra._compat import disable_dynamo, is_profiling
+from recurra._core import dispatch
+from recurra._core.autocast import autocast_dtype, cast
+from recurra._core.call import Call
+from recurra._core.checks import check_tensor
+from recurra._core.dtypes import Tensors
+from recurra._core.modes import needs_gradient
+from recurra._core.profiling import named
+from recurra._core.routing import Route
+from recurra._recurrence import cpu, stack, validate
+from recurra._recurrence.config import (
+    CELLS,
+    NO_MASKS,
+    PLAIN,
+    CellOptions,
+    ConfigFields,
+    Masks,
+    RNNConfig,
+)
+from recurra._recurrence.op import LayerOp
+from recurra._recurrence.options import MaskRequest, as_masks
+
+
+def recurrent(
+    fields: ConfigFields,
+    input: Any,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    weights: list[Any],
+    dropout: float = 0.0,
+    owner: object = None,
+    request: MaskRequest | None = None,
+) -> tuple[Any, Any, Any]:
+    """Gives (output, h_n, c_n). `dropout` acts between layers; `owner` is the calling module."""
+    if not isinstance(input, PackedSequence):
+        return dispatch.run(RNNCall(fields, request, dropout), (input, h0, c0, weights), owner)  # type: ignore[no-any-return]
+    if is_dynamo_compiling():  # checking its sizes would break the graph many times
+        return _uncompiled(fields, input, h0, c0, weights, dropout, owner, request)  # type: ignore[no-any-return]
+    call = RNNCall(fields, request, dropout, input)
+    return dispatch.run(call, (input.data, h0, c0, weights), owner)  # type: ignore[no-any-return]
+
+
+_uncompiled = disable_dynamo(recurrent)
+
+
+def step(
+    kind: int,
+    input_size: int,
+    hidden_size: int,
+    input: Tensor,
+    h: Tensor | None,
+    c: Tensor | None,
+    weights: list[Any],
+    owner: object = None,
+    options: CellOptions = PLAIN,
+    request: MaskRequest | None = None,
+) -> tuple[Any, Any, Any]:
+    """`weights` is [weight_ih, weight_hh, bias_ih, bias_hh, *norms]; a bias may be None."""
+    bias = True
+    if weights[2] is None or weights[3] is None:
+        biases = _both_or_neither(CELLS[kind].gates * hidden_size, *weights[2:4])
+        weights, bias = [*weights[:2], *biases, *weights[4:]], len(biases) > 0
+    fields = (kind, input_size, hidden_size, 0, 1, bias, False, False, True, options)
+    return dispatch.run(RNNCall(fields, request), (input, h, c, weights), owner)  # type: ignore[no-any-return]
+
+
+def _both_or_neither(size: int, bias_ih: Any, bias_hh: Any) -> list[Tensor]:
+    if bias_ih is not None:
+        check_tensor("bias_ih", bias_ih)
+        return [bias_ih, bias_ih.new_zeros(size)]
+    if bias_hh is not None:
+        check_tensor("bias_hh", bias_hh)
+        return [bias_hh.new_zeros(size), bias_hh]
+    return []
+
+
+class RNNCall(Call):
+    """Its arguments are (input, h0, c0, weights), and its tensors those of a `LayerOp`."""
+
+    HAS_CUDA = True
+    # `prepare` sets these.
+    config: RNNConfig
+    unbatched = transposed = False
+
+    def __init__(
+        self,
+        fields: ConfigFields,
+        request: MaskRequest | None = None,
+        dropout: float = 0.0,
+        packed: PackedSequence | None = None,
+    ) -> None:
+        self.fields, self.request, self.dropout, self.packed = fields, request, dropout, packed
+
+    def fast_path(self, arguments: Tensors) -> Any:
+        """Without gradients, one native call runs all the layers."""
+        input, h0, c0, weights = arguments
+        request, masks = self.request, None
+        if self.dropout or self.packed is not None:
+            return None
+        if request is not None:
+            if request.zoneout or request.recurrent_dropout:
+                return None
+            if request.lengths is not None or request.reset is not None:
+                masks = (None, request.lengths, request.reset, None, None)
+        if is_grad_enabled() and needs_gradient((input, h0, c0, *weights)):
+            return None if masks else self._train_one_layer(input, (h0, c0, *weights, *NO_MASKS))
+        if is_profiling():
+            given = (self.fields, input, h0, c0, weights, masks, None)
+            return named(LayerOp.NAME, input, cpu.try_forward, *given)
+        return cpu.try_forward(self.fields, input, h0, c0, weights, masks, None)
+
+    def _train_one_layer(self, input: Any, others: Tensors) -> Any:
+        config = RNNConfig(*self.fields)
+        if config.layers > 1 or not cpu.is_batch(config, input):
+            return None
+        if not config.batch_first:
+            return LayerOp(config).fast_path((input, *others))
+        results = LayerOp(config.layer(0)).fast_path((input.transpose(0, 1), *others))
+        return results and (results[0].transpose(0, 1), *results[1:])
+
+    def autocast(self, arguments: Tensors) -> Tensors:
+        input, h0, c0, weights = arguments
+        config, dtype = RNNConfig(*self.fields), autocast_dtype(input)
+        # As torch's cells do. Rounded at each call, a stream's c would stop growing.
+        keeps_state = dtype and input.is_cpu and config.single_step and config.cell.gates > 1
+        if keeps_state and getattr(h0 if c0 is None else c0, "dtype", None) == torch.float32:
+            dtype = torch.float32
+        return *[cast(t, dtype) for t in (input, h0, c0)], [cast(w, dtype) for w in weights]
+
+    def signature(self, arguments: Tensors) -> tuple[Hashable, tuple[Any, ...]]:
+        input, h0, c0, weights = arguments
+        options = (self.fields, self.dropout > 0, self.request is None, self.packed is None)
+        return options, (input, h0, c0, *weights, *(self.request[:-1] if self.request else ()))
+
+    def validate(self, arguments: Tensors) -> None:
+        input, h0, c0, weights = arguments
+        batch_sizes = None if self.packed is None else self.packed.batch_sizes
+        validate.check_call(RNNConfig(*self.fields), input, h0, c0, weights, batch_sizes)
+
+    def prepare(self, arguments: Tensors) -> Tensors:
+        x, h, c, weights = arguments
+        config, packed, masks = RNNConfig(*self.fields), self.packed, NO_MASKS
+        batch_sizes = None if packed is None else packed.batch_sizes
+        if self.request is not None:
+            masks = as_masks(config, self.request, x, batch_sizes)
+        if packed is not None:
+            h, c, masks = _sorted(packed, h, c, masks._replace(batch_sizes=batch_sizes))
+        elif x.dim() == (1 if config.single_step else 2):
+            self.unbatched = True
+            x, h, c = (t if t is None else t.unsqueeze(-2) for t in (x, h, c))
+        elif config.batch_first:
+            self.transposed, x = True, x.transpose(0, 1)
+        self.config = config._replace(batch_first=False) if config.batch_first else config
+        self.has_loop = not config.single_step
+        return x, h, c, *weights, *masks
+
+    def is_empty(self, tensors: Tensors) -> bool:
+        return LayerOp(self.config).is_empty(tensors)
+
+    def autotune(self, route: Route, tensors: Tensors, needs: Sequence[bool]) -> Route:
+        layerwise = self.dropout > 0 and self.config.layers > 1
+        op = LayerOp(self.config)
+        return op.backend(route).autotune(route, op, tensors, needs, stack.run, layerwise)  # type: ignore[no-any-return]
+
+    def plan(self, route: Route, tensors: Tensors) -> Route | None:
+        """A packed batch's sizes are values, which must be checked."""
+        return None if self.packed else LayerOp(self.config).with_launches(route, tensors)
+
+    def run(self, route: Route, tensors: Tensors) -> tuple[Any, Any, Any]:
+        output, h, c = stack.run(route, self.config, tensors, self.dropout or None)
+        if (packed := self.packed) is not None:
+            return PackedSequence(output, *packed[1:]), *_reorder(packed.unsorted_indices, h, c)
+        if self.unbatched:
+            output, h, c = (t if t is None else t.squeeze(-2) for t in (output, h, c))
+        return output.transpose(0, 1) if self.transposed else output, h, c
+
+
+def _sorted(packed: PackedSequence, h: Any, c: Any, masks: Masks) -> tuple[Any, Any, Masks]:
+    """The state and the masks in the order of the packed sequences."""
+    batch, order = int(packed.batch_sizes[0]), packed.sorted_indices
+    validate.check_order("sorted_indices", order, batch, packed.data)
+    validate.check_order("unsorted_indices", packed.unsorted_indices, batch, packed.data)
+    reset, dropout_mask = _reorder(order, masks.reset, masks.dropout_mask)
+    return *_reorder(order, h, c), masks._replace(reset=reset, dropout_mask=dropout_mask)
+
+
+def _reorder(indices: Tensor | None, h: Tensor | None, c: Tensor | None) -> tuple[Any, Any]:
+    if indices is None:
+        return h, c
+    h, c = (None if state is None else state.index_select(1, indices) for state in (h, c))
+    return h, c

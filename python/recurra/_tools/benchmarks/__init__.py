@@ -1,0 +1,1 @@
+"""The rows of `recurra bench`, their peers, and how they are timed."""

@@ -1,0 +1,151 @@
+"""What every family's rows and workloads offer: calls to time, for recurra and each peer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recurra._core import routing
+from recurra._tools.oracle.results import leaves
+
+RECURRA, TORCH, COMPILED, ONNX_RUNTIME = "recurra", "torch", "compiled", "onnxruntime"
+# recurra without its choice of kernel: on Triton, or with "BACKEND:NAME" on one strategy.
+TRITON, CUDA = "triton", "cuda"
+# Not a peer, but a measure of the memory's speed: it copies as many bytes as recurra must move.
+COPY = "copy"
+# Nor is this: recurra without the row's option, or packed where the row has lengths.
+PLAIN = "plain"
+
+# Contenders may differ by this share of a tensor's largest value, or else the row is an error.
+_AGREEMENT = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 3e-2, torch.bfloat16: 2e-1}
+_TF32_AGREEMENT = 2e-2
+
+
+class DisagreementError(Exception):
+    """A contender's results are not torch's, so its time would mean nothing."""
+
+
+class Contender(NamedTuple):
+    call: Callable[[], Any]
+    # Turns what `call` returned into tensors that are the same for every contender.
+    results: Callable[[Any], list[Tensor]] = leaves
+
+
+class Row:
+    """The base of a frozen dataclass for each family."""
+
+    family: ClassVar[str]
+    name: str
+    like: str
+    steps: int
+    batch: int
+    train: bool  # forward and backward, with the input's gradient
+    gpu_only: bool = False
+
+    @property
+    def gpu_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Those of a full report on a GPU."""
+        return torch.float16 if self.like == "FlashRNN" else torch.float32, torch.bfloat16
+
+    @property
+    def mode(self) -> str:
+        return "train" if self.train else "infer"
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def stretched(self, factor: int) -> Row:
+        raise NotImplementedError
+
+    def tiny(self) -> Row:
+        """A row that runs the same code in next to no memory."""
+        raise NotImplementedError
+
+    def workload(self, device: torch.device, dtype: torch.dtype) -> Workload:
+        raise NotImplementedError
+
+
+def ragged_lengths(longest: int, batch: int) -> list[int]:
+    """Spread evenly from the longest down to a quarter of it."""
+    return [round(n) for n in torch.linspace(longest, max(longest // 4, 1), batch).tolist()]
+
+
+class Workload:
+    """A row's random weights and data, which every contender shares."""
+
+    def __init__(self, row: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self.row, self.device, self.dtype = row, device, dtype
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self.set_up()
+
+    def set_up(self) -> None:
+        raise NotImplementedError
+
+    def names(self) -> list[str]:
+        """Of the contenders that can run the row here."""
+        raise NotImplementedError
+
+    def more_names(self) -> list[str]:
+        """Of further ones, for a full report on a GPU. Their failure is not the row's."""
+        return [TRITON]
+
+    def contender(self, name: str) -> Contender:
+        """Call it with gradients enabled only if the row trains."""
+        raise NotImplementedError
+
+    def random(self, *shape: int, spread: float = 1.0) -> Tensor:
+        return (torch.randn(shape) * spread).to(self.device, self.dtype)
+
+    def passes(
+        self, forward: Callable[[], Any], wanted: Sequence[Tensor], incoming: Sequence[Tensor]
+    ) -> Contender:
+        """`forward` and, if the row trains, the backward pass from its first results."""
+        if not self.row.train:
+            return Contender(forward)
+
+        def train() -> Sequence[Tensor]:
+            outputs = leaves(forward())[: len(incoming)]
+            return outputs[0].detach(), *torch.autograd.grad(outputs, wanted, incoming)
+
+        return Contender(train)
+
+    def named(self, name: str) -> Contender:
+        """`contender`, for any of `names` and `more_names`."""
+        backend, _, strategy = name.partition(":")
+        if backend not in (TRITON, CUDA):
+            return self.contender(name)
+        own = self.contender(RECURRA)
+
+        def forced() -> Any:
+            with routing.strategy(strategy):
+                return own.call()
+
+        return own._replace(call=forced)
+
+    def check(self, contenders: Mapping[str, Contender]) -> None:
+        expected = contenders[TORCH].results(contenders[TORCH].call())
+        for name, contender in contenders.items():
+            if name not in (TORCH, COPY, PLAIN):
+                check_agreement(name, contender.results(contender.call()), expected)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For one shape. Dynamo stops compiling a function that it has seen with many."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def check_agreement(name: str, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    like = expected[0]
+    limit = _TF32_AGREEMENT if like.is_cuda and like.dtype == torch.float32 else None
+    limit = max(limit or _AGREEMENT[like.dtype], _AGREEMENT[found[0].dtype])
+    flat = torch.cat([part.flatten() for part in found])
+    for ours, theirs in zip(flat.split([e.numel() for e in expected]), expected, strict=True):
+        difference = (ours - theirs.flatten()).detach().abs().max()
+        error = float(difference / theirs.detach().abs().max().clamp(1e-3))
+        if not error <= limit:
+            raise DisagreementError(f"{name} differs from torch by {error:.1e}")

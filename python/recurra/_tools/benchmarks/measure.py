@@ -1,0 +1,75 @@
+"""One row, from its description to its entry in the report."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from recurra._core.routing import observe
+from recurra._tools.benchmarks import memory, timing
+from recurra._tools.benchmarks.contenders import COMPILED, RECURRA, TORCH, DisagreementError, Row
+
+
+def labels(row: Row) -> dict[str, Any]:
+    """The start of its entry."""
+    return {
+        "name": row.name,
+        "family": row.family,
+        "layer": row.describe(),
+        "steps": row.steps,
+        "batch": row.batch,
+        "mode": row.mode,
+        "ms": {},
+    }
+
+
+def noting_route(entry: dict[str, Any]) -> AbstractContextManager[None]:
+    return observe(
+        lambda _, route: entry.update(
+            backend=route.backend, **({"strategy": route.strategy} if route.strategy else {})
+        )
+    )
+
+
+def measure(
+    row: Row,
+    device: torch.device,
+    dtype: torch.dtype,
+    seconds: float,
+    weigh: bool,
+    compile: bool,
+    full: bool = False,
+) -> dict[str, Any]:
+    """A row that cannot run, or whose contenders disagree, has an "error" and no times.
+
+    `full` adds each Triton strategy and the rarer peers; those that fail are listed in "failed".
+    """
+    entry = labels(row)
+    try:
+        workload = row.workload(device, dtype)
+        names = [name for name in workload.names() if compile or name != COMPILED]
+        contenders = {name: workload.contender(name) for name in names}
+        with torch.set_grad_enabled(row.train):
+            with noting_route(entry):
+                contenders[RECURRA].call()
+            workload.check(contenders)
+            for name in workload.more_names() if full else ():
+                try:
+                    more = {name: workload.named(name)}
+                    known = {own: contenders[own] for own in (TORCH,) if own in contenders}
+                    workload.check(known | more if known else {RECURRA: more[name]})
+                    contenders |= more
+                except Exception as error:  # a compiler or another package may fail in any way
+                    entry.setdefault("failed", {})[name] = f"{type(error).__name__}: {error}"[-500:]
+            entry["ms"] = timing.milliseconds(contenders, device, seconds)
+        if weigh:
+            entry["peak_mb"] = {
+                name: memory.peak_bytes(row, name, device, dtype) / 1e6
+                for name in (RECURRA, TORCH)
+                if name in names
+            }
+    except (DisagreementError, RuntimeError) as error:
+        entry["error"] = str(error)
+    return entry

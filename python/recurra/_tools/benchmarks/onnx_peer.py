@@ -1,0 +1,82 @@
+"""A stock module as a graph of ONNX's own recurrent nodes, run by ONNX Runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import onnxruntime
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor
+
+# ONNX's gates, as indices of torch's.
+_GATE_ORDER = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
+
+
+def onnx_call(row: Any, module: torch.nn.Module, arguments: list[Tensor]) -> Callable[[], Any]:
+    """For a RecurrentRow, its input and any initial state. The call gives what the module would."""
+    op, directions = row.module.removesuffix("Cell"), 1 + row.bidirectional
+    states = ["h", "c"] if op == "LSTM" else ["h"]
+    nodes, constants = [], []
+
+    def constant(name: str, value: Tensor) -> str:
+        constants.append(numpy_helper.from_array(value.detach().numpy(), name))
+        return name
+
+    def weight(name: str, layer: int) -> Tensor:
+        ends = [""] if row.is_cell else [f"_l{layer}", f"_l{layer}_reverse"][:directions]
+        both = torch.stack([getattr(module, name + end) for end in ends])
+        order = _GATE_ORDER[op]
+        return torch.unflatten(both, 1, (len(order), -1))[:, order].flatten(1, 2)
+
+    def node(kind: str, inputs: list[str], outputs: list[str], **attributes: Any) -> None:
+        nodes.append(helper.make_node(kind, inputs, outputs, **attributes))
+
+    # Arrays come and go in the nodes' own shapes, so that the peer pays for no more than it must.
+    feed = {"x0": arguments[0].reshape(row.steps, row.batch, -1).numpy()}
+    given = states[: len(arguments) - 1]
+    for name, state in zip(given, arguments[1:], strict=True):
+        for layer, part in enumerate(state.reshape(row.layers, directions, row.batch, -1)):
+            feed[f"{name}{layer}"] = part.numpy()
+    for layer in range(row.layers):
+        bias = torch.cat([weight("bias_ih", layer), weight("bias_hh", layer)], 1)
+        inputs = [
+            f"x{layer}",
+            constant(f"w{layer}", weight("weight_ih", layer)),
+            constant(f"r{layer}", weight("weight_hh", layer)),
+            constant(f"b{layer}", bias),
+            *["", *(f"{name}{layer}" for name in given)] * bool(given),
+        ]
+        node(
+            op,
+            inputs,
+            ["" if row.is_cell else f"y{layer}", *(f"{name}n{layer}" for name in states)],
+            hidden_size=row.hidden_size,
+            direction="bidirectional" if row.bidirectional else "forward",
+            **({"linear_before_reset": 1} if op == "GRU" else {}),
+        )
+        if not row.is_cell:
+            y = f"y{layer}"
+            if row.bidirectional:
+                node("Transpose", [y], [y := f"t{layer}"], perm=[0, 2, 1, 3])
+            shape = constant(f"shape{layer}", torch.tensor([row.steps, row.batch, -1]))
+            node("Reshape", [y, shape], [f"x{layer + 1}"])
+    outputs = [] if row.is_cell else [f"x{row.layers}"]
+    outputs += [f"{name}n{layer}" for name in states for layer in range(row.layers)]
+
+    graph = helper.make_graph(
+        nodes,
+        row.name,
+        [helper.make_tensor_value_info(k, TensorProto.FLOAT, v.shape) for k, v in feed.items()],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
+        constants,
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    return lambda: session.run(outputs, feed)

@@ -1,0 +1,23 @@
+"""All the rows. Their shapes come from public models."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from recurra._tools.benchmarks import attention, decoder, mix, options, recurrence
+from recurra._tools.benchmarks.contenders import Row
+
+_OTHERS: tuple[Any, ...] = (*attention.ROWS, *mix.ROWS)
+# What keeps two cores busy leaves most of a GPU idle.
+_LARGER = [
+    dataclasses.replace(row, name=f"{row.name}-x8", batch=8 * row.batch, gpu_only=True)
+    for row in _OTHERS
+]
+ROWS: tuple[Row, ...] = (*recurrence.ROWS, *options.ROWS, *_OTHERS, *decoder.ROWS, *_LARGER)
+
+
+def default_rows(device: torch.device) -> list[Row]:
+    return [row for row in ROWS if device.type == "cuda" or not row.gpu_only]

@@ -1,0 +1,102 @@
+"""The standard of accuracy: a kernel may be three times as far from the truth as stock torch."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+import recurra
+from recurra._tools.oracle.problem import Problem
+from recurra._tools.oracle.results import evaluate
+
+STOCK_FACTOR = 3
+# On top of that, this many units in the last place of a tensor's largest element.
+FLOOR_ULPS = 4
+
+
+class Verdict(NamedTuple):
+    share: float  # the worst error, as a share of what is allowed
+    tensor: str
+
+    @property
+    def passed(self) -> bool:
+        return self.share <= 1
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    backends: Any = torch.backends
+    switches = (backends.cudnn.rnn, backends.cuda.matmul)
+    previous = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        yield
+    finally:
+        for switch, value in zip(switches, previous, strict=True):
+            switch.fp32_precision = value
+
+
+def distance(found: Tensor, truth: Tensor) -> float:
+    """The largest error; infinite for NaN, or for another shape."""
+    if found.shape != truth.shape:
+        return math.inf
+    return float((found.to(truth) - truth).abs().max().nan_to_num(math.inf, math.inf))
+
+
+def allowed_error(stock_error: float, truth: Tensor, dtype: torch.dtype, ulp: float = 0) -> float:
+    limits = torch.finfo(dtype)
+    floor = FLOOR_ULPS * (ulp or limits.eps) * max(float(truth.abs().max()), limits.tiny)
+    if not math.isfinite(allowed := STOCK_FACTOR * stock_error + floor):
+        raise RuntimeError("torch's own results are not finite, so they set no standard")
+    return allowed
+
+
+class Oracle:
+    """The true results of a module on some arguments, and the error that each is allowed.
+
+    Both come from `stock` alone, which runs none of recurra's maths.
+    """
+
+    def __init__(
+        self, stock: Module, arguments: Any, dtype: torch.dtype, fused: Module | None = None
+    ) -> None:
+        self.arguments, self.dtype = arguments, dtype
+        self.module = recurra.convert(copy.deepcopy(stock)) if fused is None else fused
+        # Nothing here is more precise than float64. So in that dtype stock's error is measured in
+        # float32 and scaled to the smaller ulp. It counts once more, because the truth has it too.
+        measured, scale = dtype, 1.0
+        if dtype == torch.float64:
+            measured = torch.float32
+            scale = torch.finfo(dtype).eps / torch.finfo(measured).eps * (1 + 1 / STOCK_FACTOR)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "LSTM with projections")
+            self.truth = evaluate(stock, arguments, torch.float64)
+            theirs = evaluate(stock, arguments, measured)
+        self.allowed = {
+            name: allowed_error(scale * distance(theirs[name], truth), truth, dtype)
+            for name, truth in self.truth.items()
+        }
+
+    @classmethod
+    def of(cls, case: Problem, dtype: torch.dtype) -> Oracle:
+        stock = case.stock_module(dtype)
+        return cls(stock, case.arguments(dtype), dtype, case.fused_module(stock))
+
+    def judge(self, backend: str, device: str = "cpu") -> Verdict:
+        with recurra.backend(backend), without_tf32():
+            found = evaluate(self.module, self.arguments, self.dtype, device)
+        verdicts = []
+        for name, truth in self.truth.items():
+            if found[name].shape != truth.shape or found[name].dtype != self.dtype:
+                return Verdict(torch.inf, f"{name}: wrong shape or dtype")
+            verdicts.append(Verdict(distance(found[name], truth) / self.allowed[name], name))
+        return max(verdicts)

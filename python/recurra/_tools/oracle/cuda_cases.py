@@ -1,0 +1,53 @@
+"""Seeded problems that the CUDA C++ kernels cover."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from recurra._recurrence import cuda
+from recurra._recurrence.config import LSTM, RNNConfig
+from recurra._tools.oracle.option_cases import OptionCase
+from recurra._tools.oracle.recurrence_cases import Case
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+CELLS = (
+    Case("LSTMCell", 131, 3, batch=5),
+    Case("GRUCell", 1, 2, bias=False, state=False),
+    OptionCase("LSTMCell", 3, 2, batch=3, resets=0.5, cell_clip=0.4, output_tanh=False),
+    OptionCase("GRUCell", 3, 2, batch=3, resets=0.5),
+)
+# Layers with an input of length 1, which the cell kernel also takes.
+STEPS = (
+    Case("LSTM", 3, 2, steps=1, batch=3, num_layers=2, bidirectional=True, batch_first=True),
+    Case("GRU", 3, 2, steps=1, batch=None, num_layers=3, bias=False, state=False),
+    OptionCase("LSTM", 3, 2, 1, 3, resets=0.5, cell_clip=0.4, output_tanh=False),
+    OptionCase("GRU", 3, 2, 1, 5, bidirectional=True, batch_first=True, resets=0.5),
+)
+LAYERS = (
+    Case("LSTM", 3, 1, steps=2, batch=1, bias=False, state=False),
+    Case("GRU", 3, 35, bidirectional=True, lengths=(2, 3)),
+    OptionCase(
+        "LSTM", 3, 19, 4, bidirectional=True, padded_to=(3, 0, 4), resets=0.3, cell_clip=0.4
+    ),
+    OptionCase("GRU", 3, 7, num_layers=2, batch_first=True, resets=0.4),
+)
+# Whole blocks and clusters, and weights in shared memory.
+LARGE_CELLS = (Case("LSTMCell", 300, 257, batch=9), Case("GRUCell", 640, 640, batch=1))
+LARGE_STEPS = (Case("LSTM", 300, 257, 1, 9, num_layers=2), Case("GRU", 64, 640, 1, 32))
+LARGE_LAYERS = (Case("LSTM", 8, 256, 40, 8, bidirectional=True), Case("GRU", 8, 301, 30, 2))
+
+
+def cases_for(device: torch.device) -> Sequence[Case]:
+    """Those that this card can run."""
+    cell, layer = (RNNConfig(LSTM, 1, 301, single_step=single) for single in (True, False))
+    kinds = (
+        (cell, CELLS + STEPS + LARGE_CELLS + LARGE_STEPS),
+        (layer._replace(hidden_size=64), LAYERS),
+        (layer, LARGE_LAYERS),
+    )
+    usable = (
+        own for config, own in kinds if not cuda.why_not(config, 1, torch.float32, device, False)
+    )
+    return [case for own in usable for case in own]

@@ -1,1 +1,0 @@
-"""The bridge from tensors to the C++ kernels. Private."""

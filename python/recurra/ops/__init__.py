@@ -1,1 +1,0 @@
-"""Validation, autograd, registration with torch.library, and the choice of kernel. Private."""

@@ -1,1 +1,0 @@
-"""Plain torch: the specification, the test oracle and the fallback. Private."""
