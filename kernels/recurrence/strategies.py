@@ -13,8 +13,9 @@ from recurra._recurrence.config import RNNConfig
 from recurra._recurrence.hoisting import Gradients, Others, State
 
 from ..common.arguments import aligned, null
-from ..common.launch import Kernel, Launch, bind, card_of, run
-from . import barrier, cells, persistent, plans, stepwise, tuning
+from ..common.cards import Card, bucket
+from ..common.launch import Kernel, Launch, assembly, bind, card_of, run, wrapped
+from . import barrier, cells, persistent, stepwise, tuning
 from .tensors import LayerTensors
 
 
@@ -59,7 +60,7 @@ def _stages(
         stage, settings = tuning.stage(config, batch, dtype, *flags, device=device)
         of_state = stage.STATE and (backward or not stage.CELL)
         tiles = -(-(config.state_size if of_state else config.hidden_size) // stage.UNITS)
-        kernel = bind(function, device, CELL=cell, C=constants, S=tuning.wrapped(stage), **settings)
+        kernel = bind(function, device, CELL=cell, C=constants, S=wrapped(stage), **settings)
         found.append(_Stage(kernel, stage.ROWS, tiles))
     return found
 
@@ -87,7 +88,7 @@ class Stepwise:
 
     def _launches(self, backward: bool, fixed: tuple[Any, ...], *bounds: list[int]) -> list[Launch]:
         layer, found = self.layer, []
-        described = (layer.config, plans.bucket(layer.batch), layer.dtype, layer.tf32, layer.device)
+        described = (layer.config, bucket(layer.batch), layer.dtype, layer.tf32, layer.device)
         arguments = (*fixed, *self.numbers, range(layer.steps), *bounds)
         busiest = None if layer.batch_sizes is None else list(map(max, *bounds[1::2]))
         for kernel, rows, tiles in _stages(*described, backward):
@@ -172,7 +173,7 @@ def sequences(
     dtype: torch.dtype,
     tf32: bool,
     device: torch.device,
-    card: plans.Card,
+    card: Card,
 ) -> Sequences | None:
     """`persistent_plans` reads the TF32 switch and the card, so they are part of the signature."""
     plan = tuning.persistent_plans(config, batch, dtype, device).get(name)
@@ -187,10 +188,10 @@ def sequences(
             device,
             CELL=cell[config.kind],
             C=tuning.layer_constants(config, dtype, tf32),
-            S=tuning.wrapped(shape),
+            S=wrapped(shape),
             num_stages=1,
             launch_cooperative_grid=cooperative,
-            **tuning.assembly(plan.warps),
+            **assembly(plan.warps),
         )
 
     groups = min(-(-batch // plan.rows), plan.groups)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import partial
+from functools import partial, update_wrapper
 from operator import is_
 from typing import Any
 
@@ -52,7 +52,13 @@ def native_library() -> ctypes.CDLL:
 
 def plain_apply(function: type[torch.autograd.Function]) -> Any:
     """`function.apply`, without its search for torch.func's wrappers."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def wrap_call(overload: Any, wrapper: Callable[..., Any]) -> None:
+    """Python's calls of one of recurra's own ops become `wrapper(the original, ...)`. Its hash
+    changes, so it must be new."""
+    overload._op = update_wrapper(partial(wrapper, overload._op), overload._op)
 
 
 # A build without CUDA lacks the next five, so they are looked up when they are called.
@@ -107,4 +113,4 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def has_joint_projection(module: torch.nn.MultiheadAttention) -> bool:
-    return module._qkv_same_embed_dim
+    return bool(module._qkv_same_embed_dim)

@@ -3,6 +3,7 @@
 import json
 import threading
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -368,3 +369,14 @@ def test_an_op_that_trains_keeps_a_kernel_whose_reserve_its_backward_pass_can_re
         torch.use_deterministic_algorithms(True, warn_only=True)  # which has a rule of its own
         found = torch.autograd.grad(total, arguments)
     assert_same(found, torch.autograd.grad(loss(stock(*arguments)), arguments))
+
+
+def test_an_edit_of_any_kernel_makes_a_new_record(monkeypatch):
+    sources = store._kernel_sources()
+    describe, read = store.describe.__wrapped__, Path.read_bytes
+    found = {describe(torch.device("cpu"))}
+    edited = [next(p for p in sources if p.parent.name == own) for own in ("common", "mix")]
+    for path in edited:
+        monkeypatch.setattr(Path, "read_bytes", lambda p, path=path: read(p) + b"#" * (p == path))
+        found.add(describe(torch.device("cpu")))
+    assert len(found) == 3

@@ -1,5 +1,7 @@
 """The registered ops, and tools that record or intercept calls."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from support import SMALL, assert_identical, assert_same, each_case, loss, outcome, pair
@@ -11,6 +13,7 @@ from recurra._tools.oracle.attention_cases import AttentionCase
 from recurra._tools.oracle.decoder_cases import DecoderCase
 from recurra._tools.oracle.mix_cases import MixCase
 from recurra._tools.oracle.option_cases import CASES as OPTIONS
+from recurra._tools.oracle.option_cases import OptionCase
 from recurra._tools.oracle.recurrence_cases import Case
 from recurra._tools.oracle.results import leaves, map_tensors
 
@@ -159,14 +162,46 @@ def test_forward_mode_through_captured_graphs():
     assert_same(derivative(torch.export.export(ours, (x,)).module())(x), expected)
 
 
-def test_a_compiled_model_under_explain_and_under_a_forced_reference():
+def test_a_compiled_model_under_explain():
     _, ours, (x, _) = pair(SMALL[5])
     torch._dynamo.reset()
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     compiled(x)
     assert "GRUCell  cpu kernel" in recurra.explain(compiled, x)
-    with recurra.backend("reference"), pytest.raises(RuntimeError, match="compiled for training"):
-        compiled(x)
+
+
+# With lengths, the CPU kernel's reserve has its tokens in another order than Triton's.
+RESERVES = [OptionCase("GRU", 2, 3, padded_to=(1, 3)), OTHERS[1], OTHERS[2], DecoderCase("luong")]
+BACKENDS = ["reference", "cpu", "triton"]
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+@each_case(RESERVES)
+def test_a_compiled_backward_pass_is_right_under_any_backend(interpreter, case, offloaded):
+    stock, ours, arguments = pair(case)
+    wanted = leaves(arguments)
+    expected = torch.autograd.grad(loss(stock(*arguments)), wanted)
+    torch._dynamo.reset()
+    compiled = torch.compile(ours, backend="aot_eager")
+    copying = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+    for forward, backward in zip(BACKENDS, ["cpu", "triton", "cpu"], strict=True):
+        with recurra.backend(forward), copying if offloaded else nullcontext():
+            total = loss(compiled(*arguments))
+        with recurra.backend(backward):
+            assert_same(torch.autograd.grad(total, wanted), expected)
+
+
+@pytest.mark.parametrize("how", ["compiled", "forward in a mode", "backward in a mode"])
+def test_a_captured_backward_pass_keeps_the_backend_of_its_forward(how):
+    stock, ours, arguments = pair(RESERVES[0])
+    torch._dynamo.reset()
+    ours = torch.compile(ours, backend="aot_eager") if how == "compiled" else ours
+    with recurra.backend("cpu"), Recorder() if how.startswith("forward") else nullcontext():
+        total = loss(ours(*arguments))
+    # This backend cannot run anything here.
+    with recurra.backend("cuda"), Recorder() if how.startswith("backward") else nullcontext():
+        found = torch.autograd.grad(total, arguments)
+    assert_same(found, torch.autograd.grad(loss(stock(*arguments)), arguments))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -42,6 +42,7 @@ def test_check_compares_every_instruction_set():
     """
     output = python("-c", code, "check").stdout
     assert torch.__version__ in output and "FAILED" not in output
+    assert output.splitlines()[-1].startswith("PASSED: all ") and output.count("PASSED") == 1
     for name in extension.instruction_sets():
         assert output.count(f"cpu ({name})") == 4
 
@@ -51,7 +52,9 @@ def test_check_fails_on_a_mismatch(wrong_gradients, monkeypatch, capsys):
     monkeypatch.setattr(check, "CASES", CASES[-1:])
     monkeypatch.setattr(check, "LARGE_CASES", ())
     assert main(["check"]) == 1
-    assert "MISMATCH cpu (baseline) float32 RNNCell" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "MISMATCH cpu (baseline) float32 RNNCell" in output
+    assert output.splitlines()[-1].startswith(f"FAILED: {output.count('MISMATCH')} of ")
 
 
 def test_bench_filters_rows(capsys):
@@ -60,6 +63,25 @@ def test_bench_filters_rows(capsys):
     assert report["machine"]["threads"] == 1
     first, second = (row["ms"]["torch"] / row["ms"]["recurra"] for row in report["rows"])
     assert report["geometric_means"]["infer"]["torch"] == pytest.approx((first * second) ** 0.5)
+
+
+def test_bench_takes_names_in_any_case_and_short(capsys):
+    own = ["--module", "lstm_cell", "--dtype", "BF16", "--mode", "Inference", "--device", "CPU"]
+    report = bench_json(capsys, *SHAPE, *own)
+    (row,) = report["rows"]
+    assert (report["dtype"], row["layer"], row["mode"]) == ("bfloat16", "LSTMCell 3>4", "infer")
+    assert report["medians"]["infer"]["torch"] == row["ms"]["torch"] / row["ms"]["recurra"]
+    for name, first in [("VAD_step", "vad-step"), ("gru", "denoise"), ("Decoder", "bahdanau")]:
+        assert main(["bench", "--list", name]) == 0
+        assert capsys.readouterr().out.splitlines()[2].startswith(first)
+
+
+def test_bench_shows_its_defaults(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["bench", "--help"])
+    flags = " ".join(capsys.readouterr().out.partition("options:")[2].split()).split(" --")
+    for name in ("mode", "device", "dtype", "threads", "seconds", "stretch", "steps", "batch"):
+        assert any(flag.startswith(f"{name} ") and "(default: " in flag for flag in flags), name
 
 
 def test_bench_times_the_users_shape(capsys):
@@ -133,6 +155,7 @@ def test_bench_gives_the_mix_as_a_share_of_a_copy(capsys):
         (["bench", "nothing"], "no row matches 'nothing'"),
         (["bench", "codec", "--mode", "train"], "--mode train"),
         (["bench", "--device", "cuda:99"], "--device cuda:99"),
+        (["bench", "--dtype", "int8"], "--dtype: invalid choice: 'int8'"),
         (["bench", "--threads", "0"], "--threads"),
         (["bench", "--seconds", "nan"], "--seconds"),
         (["bench", "--steps", "3"], "--steps needs --module"),

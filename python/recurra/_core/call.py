@@ -21,6 +21,11 @@ class Call:
     has_loop = False  # whether torch.jit.trace would unroll its reference
     in_op = False  # whether it is the body of a registered op
 
+    def traced(self, arguments: Tensors) -> Any:
+        """Under Dynamo, the results of the registered op on the arguments as they are, or None.
+        Dynamo guards each function that it traces, and checks those guards on every call."""
+        return None
+
     def fast_path(self, arguments: Tensors) -> Any:
         """The results of a native entry, which checks its own arguments; None if it declines."""
         return None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from recurra._compat import is_any_autocast_enabled
 from recurra._core import plans, routing
 from recurra._core.autocast import without_autocast
@@ -22,6 +24,8 @@ def run(call: Call, arguments: Tensors, owner: object = None) -> Any:
         arguments = call.autocast(arguments)
         with without_autocast(arguments[0]):
             return _route_and_run(call, arguments, owner)
+    elif is_dynamo_compiling() and (results := call.traced(arguments)) is not None:
+        return results
     return _route_and_run(call, arguments, owner)
 
 

@@ -10,24 +10,30 @@ end, with defaults. A result that a call lacks, and the reserve without `save`, 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from recurra._compat import below_autograd
+from recurra._compat import below_autograd, is_function_mode_enabled, is_profiling, wrap_call
 from recurra._core import autograd, dispatch, routing
 from recurra._core.clean_thread import run_in_clean_thread
 from recurra._core.dtypes import Tensors
-from recurra._core.modes import is_captured, needs_gradient
+from recurra._core.modes import is_captured, is_plain_eager, needs_gradient
 from recurra._core.op import Op
-from recurra._core.routing import Route
+from recurra._core.routing import FAST_SETTINGS, Route, settings
 
 
-def register(kind: type[Op], arguments: str, results: str, tags: Sequence[Any] = ()) -> None:
+def register(
+    kind: type[Op], arguments: str, results: str, tags: Sequence[Any] = (), fast_path: Any = None
+) -> None:
+    """`fast_path` takes the forward op's arguments, unchecked, and gives its results or None."""
     forward, backward = f"recurra::{kind.NAME}", f"recurra::{kind.NAME}_backward"
     torch.library.define(forward, f"(bool save, {arguments}) -> {results}", tags=tags)
+    if fast_path:
+        wrap_call(getattr(torch.ops.recurra, kind.NAME).default, partial(_call, fast_path))
     torch.library.define(
         backward,
         f"(Tensor reserve, Tensor?[] incoming, bool[] needs, {arguments}) -> Tensor[]",
@@ -40,6 +46,14 @@ def register(kind: type[Op], arguments: str, results: str, tags: Sequence[Any] =
     torch.library.register_fake(backward, partial(_backward_fake, kind))
 
 
+def _call(fast_path: Any, dispatcher: Any, /, *arguments: Any, **named: Any) -> Any:
+    """Graphs call this. The dispatcher's trip back into Python costs as much as a small step."""
+    unwatched = is_plain_eager() and not (named or is_function_mode_enabled() or is_profiling())
+    if unwatched and settings() in FAST_SETTINGS and (results := fast_path(arguments)):
+        return results
+    return dispatcher(*arguments, **named)
+
+
 def _parse(kind: type[Op], save: bool, arguments: Sequence[Any]) -> tuple[Op, Tensors]:
     op, tensors = kind.parse(*arguments)
     op.in_op, op.save = True, save
@@ -50,12 +64,12 @@ def _filled(like: Tensor, parts: Tensors) -> tuple[Tensor, ...]:
     return tuple([like.new_empty(0) if part is None else part for part in parts])
 
 
-def _forward(kind: type[Op], save: bool, *arguments: Any) -> tuple[Tensor, ...]:
+def _forward(kind: type[Op], save: bool, *arguments: Any) -> Any:
     op, tensors = _parse(kind, save, arguments)
     return _filled(tensors[0], dispatch.run(op, tensors))
 
 
-def _forward_with_autograd(kind: type[Op], save: bool, *arguments: Any) -> tuple[Tensor, ...]:
+def _forward_with_autograd(kind: type[Op], save: bool, *arguments: Any) -> Any:
     """Written out because `register_autograd` would drop forward-mode tangents silently, and
     because a second trip through the dispatcher costs more than a small step."""
     op, tensors = _parse(kind, save, arguments)
@@ -88,14 +102,8 @@ def _matches(tensor: Tensor, like: Tensor | None) -> bool:
     return like is not None and described == (like.shape, like.dtype, like.device)
 
 
-def _check_backward(
-    op: Op, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Sequence[bool]
-) -> None:
+def _check_backward(op: Op, tensors: Tensors, reserve: Tensor, incoming: Tensors) -> None:
     op.validate(tensors)
-    op.check_storage(tensors)
-    can = [tensor is not None and tensor.is_floating_point() for tensor in tensors]
-    if len(needs) != len(can) or any(map(bool.__gt__, needs, can)):
-        raise ValueError(f"needs must have a flag for each of {', '.join(op.names())} given")
     if not _matches(reserve, op.new_reserve(tensors)):
         raise RuntimeError("reserve is not the one that the forward op returned")
     results = op.new_results(tensors)
@@ -106,24 +114,36 @@ def _check_backward(
             raise RuntimeError(f"incoming[{index}] is not a gradient of that result")
 
 
+def _given(grads: Tensors) -> list[Tensor]:
+    return [grad for grad in grads if grad is not None]
+
+
 def _backward(
     kind: type[Op], reserve: Tensor, incoming: Tensors, needs: Sequence[bool], *arguments: Any
 ) -> list[Tensor]:
     """Runs on the route that wrote the reserve. If that is unknown, it writes another."""
     op, tensors = _parse(kind, True, arguments)
-    _check_backward(op, tensors, reserve, incoming, needs)
+    op.check_storage(tensors)
+    can = [tensor is not None and tensor.is_floating_point() for tensor in tensors]
+    if len(needs) != len(can) or any(map(bool.__gt__, needs, can)):
+        raise ValueError(f"needs must have a flag for each of {', '.join(op.names())} given")
+    route = autograd.writer_of(reserve)
+    if route and route.backend == "cpu" and op.CPU_CHECKS_BACKWARD:
+        with suppress(RuntimeError):  # the checks then say why
+            return _given(op.backward(route, tensors, reserve, incoming, needs))
+
+    _check_backward(op, tensors, reserve, incoming)
     if op.is_empty(tensors) or all(grad is None for grad in incoming):
         return [g.zero_() for g in _backward_fake(kind, reserve, incoming, needs, *arguments)]
-    if autograd.writer_of(reserve) is None:
+    if route is None:
         with torch.no_grad():
             reserve = dispatch.run(op, tensors)[-1]
-    route = autograd.writer_of(reserve) or Route("reference")
+        route = autograd.writer_of(reserve) or Route("reference")
     if route.backend == "triton" and not route.strategy:  # its binaries depend on `needs`
         route = op.autotune(route, tensors, needs)
     if route.backend == "reference":
         return _backward_on_reference(op, tensors, incoming, needs)
-    found = op.backward(route, tensors, reserve, incoming, needs)
-    return [grad for grad in found if grad is not None]
+    return _given(op.backward(route, tensors, reserve, incoming, needs))
 
 
 def _backward_on_reference(

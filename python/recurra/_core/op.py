@@ -29,6 +29,7 @@ class Op(Call):
     """The forward pass saves a reserve, which only the backend that wrote it can read."""
 
     NAME: str  # in torch.ops.recurra; that of its derivative ends in "_backward"
+    CPU_CHECKS_BACKWARD = False  # whether that kernel declines all that is not valid
     config: Hashable
     # A registered op's first argument. Unless it is None, the reserve follows the results, and the
     # derivative is the caller's business.

@@ -31,7 +31,8 @@ def _key(call: Call, arguments: Tensors) -> Hashable:
         return None
     config, values = call.signature(arguments)
     switches = (is_grad_enabled(), is_deterministic(), precision.switches())
-    return (known := signature(values)) and (type(call), config, known, settings, switches)
+    known = signature(values)
+    return (type(call), config, known, settings, switches) if known else None
 
 
 def find(call: Call, arguments: Tensors) -> Route | None:

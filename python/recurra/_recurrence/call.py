@@ -11,10 +11,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from recurra._compat import disable_dynamo, is_profiling
-from recurra._core import dispatch
 from recurra._core.autocast import autocast_dtype, cast
 from recurra._core.call import Call
 from recurra._core.checks import check_tensor
+from recurra._core.dispatch import run as dispatch
 from recurra._core.dtypes import Tensors
 from recurra._core.modes import needs_gradient
 from recurra._core.profiling import named
@@ -22,6 +22,7 @@ from recurra._core.routing import Route
 from recurra._recurrence import cpu, stack, validate
 from recurra._recurrence.config import (
     CELLS,
+    LSTM,
     NO_MASKS,
     PLAIN,
     CellOptions,
@@ -31,6 +32,8 @@ from recurra._recurrence.config import (
 )
 from recurra._recurrence.op import LayerOp
 from recurra._recurrence.options import MaskRequest, as_masks
+
+_OP = torch.ops.recurra.recurrent_layer.default
 
 
 def recurrent(
@@ -45,11 +48,11 @@ def recurrent(
 ) -> tuple[Any, Any, Any]:
     """Gives (output, h_n, c_n). `dropout` acts between layers; `owner` is the calling module."""
     if not isinstance(input, PackedSequence):
-        return dispatch.run(RNNCall(fields, request, dropout), (input, h0, c0, weights), owner)  # type: ignore[no-any-return]
+        return dispatch(RNNCall(fields, request, dropout), (input, h0, c0, weights), owner)  # type: ignore[no-any-return]
     if is_dynamo_compiling():  # checking its sizes would break the graph many times
         return _uncompiled(fields, input, h0, c0, weights, dropout, owner, request)  # type: ignore[no-any-return]
     call = RNNCall(fields, request, dropout, input)
-    return dispatch.run(call, (input.data, h0, c0, weights), owner)  # type: ignore[no-any-return]
+    return dispatch(call, (input.data, h0, c0, weights), owner)  # type: ignore[no-any-return]
 
 
 _uncompiled = disable_dynamo(recurrent)
@@ -64,7 +67,7 @@ def step(
     c: Tensor | None,
     weights: list[Any],
     owner: object = None,
-    options: CellOptions = PLAIN,
+    options: CellOptions | None = None,
     request: MaskRequest | None = None,
 ) -> tuple[Any, Any, Any]:
     """`weights` is [weight_ih, weight_hh, bias_ih, bias_hh, *norms]; a bias may be None."""
@@ -72,8 +75,8 @@ def step(
     if weights[2] is None or weights[3] is None:
         biases = _both_or_neither(CELLS[kind].gates * hidden_size, *weights[2:4])
         weights, bias = [*weights[:2], *biases, *weights[4:]], len(biases) > 0
-    fields = (kind, input_size, hidden_size, 0, 1, bias, False, False, True, options)
-    return dispatch.run(RNNCall(fields, request), (input, h, c, weights), owner)  # type: ignore[no-any-return]
+    fields = (kind, input_size, hidden_size, 0, 1, bias, False, False, True, options or PLAIN)
+    return dispatch(RNNCall(fields, request), (input, h, c, weights), owner)  # type: ignore[no-any-return]
 
 
 def _both_or_neither(size: int, bias_ih: Any, bias_hh: Any) -> list[Tensor]:
@@ -102,6 +105,25 @@ class RNNCall(Call):
         packed: PackedSequence | None = None,
     ) -> None:
         self.fields, self.request, self.dropout, self.packed = fields, request, dropout, packed
+
+    def traced(self, arguments: Tensors) -> Any:
+        """A plain cell's step on a batch. The op validates it when it runs."""
+        input, h0, c0, weights = arguments
+        kind, _, _, _, _, bias, _, _, single_step, _ = self.fields
+        if not single_step or self.request is not None:
+            return None
+        save = False
+        for tensor in (input, h0, c0, *weights):
+            if tensor is not None and not isinstance(tensor, Tensor):
+                return None
+            save = save or (is_grad_enabled() and tensor is not None and tensor.requires_grad)
+        if input is None or input.dim() != 2:
+            return None
+        plain = (None, None, None, None, None, None, 0, 1e-5, True, 0.0)  # no masks or options
+        layer = (weights, None, CELLS[kind].mode, bias, False, *plain)
+        save = save and not torch.compiler.is_exporting()
+        _, h, c, _ = _OP(save, input, h0, c0, *layer)
+        return None, h, c if kind == LSTM else None
 
     def fast_path(self, arguments: Tensors) -> Any:
         """Without gradients, one native call runs all the layers."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,12 +26,15 @@ from recurra._recurrence.config import (
 )
 
 _MASKS = len(NO_MASKS)
+# The arguments of a plain cell from `bidirectional` on.
+_PLAIN_CELL = (False, None, None, None, None, *PLAIN)
 
 
 class LayerOp(Op):
     """Takes the forms that `RNNConfig` describes."""
 
     NAME, HAS_CUDA = "recurrent_layer", True
+    CPU_CHECKS_BACKWARD = True
     config: RNNConfig
 
     def __init__(self, config: RNNConfig) -> None:
@@ -157,6 +161,35 @@ class PackedLayerOp(LayerOp):
     NAME = "packed_layer"
 
 
+@cache
+def _absent(dtype: torch.dtype) -> list[Tensor]:
+    """An op's results may not alias each other."""
+    with torch.inference_mode(False):
+        return [torch.empty(0, dtype=dtype, device="cpu") for _ in range(3)]
+
+
+def _try_step(arguments: Tensors) -> Any:
+    """A plain cell without gradients, whose step takes less time than `parse` does."""
+    if len(arguments) != 8 + len(_PLAIN_CELL):
+        return None
+    save, input, h0, c0, weights, batch_sizes, cell, bias = arguments[:8]
+    if save or batch_sizes is not None or type(input) is not Tensor or input.dim() != 2:
+        return None
+    try:
+        if arguments[8:] != _PLAIN_CELL or (c0 is not None and cell != "LSTM"):
+            return None
+        sizes = (input.shape[1], weights[1].shape[1], 0, 1)
+        fields = (KINDS[cell], *sizes, bias, False, False, True, PLAIN)
+    except (AttributeError, LookupError, RuntimeError, TypeError):
+        return None
+    if torch.is_grad_enabled() and modes.needs_gradient((input, h0, c0, *weights)):
+        return None
+    if not (results := cpu.try_forward(fields, input, h0, c0, list(weights), None, None)):
+        return None
+    (no_output, no_c, no_reserve), (_, h, c) = _absent(input.dtype), results
+    return no_output, h, no_c if c is None else c, no_reserve
+
+
 _SCHEMA = (
     "Tensor input, Tensor? h0, Tensor? c0, Tensor[] weights, Tensor? batch_sizes, "
     "str cell, bool bias, bool bidirectional, "
@@ -164,5 +197,5 @@ _SCHEMA = (
     "float? cell_clip, float? proj_clip, int norm, float eps, bool output_tanh, float zoneout",
     "(Tensor, Tensor, Tensor, Tensor)",
 )
-library.register(LayerOp, *_SCHEMA)
+library.register(LayerOp, *_SCHEMA, fast_path=_try_step)
 library.register(PackedLayerOp, *_SCHEMA, tags=(torch.Tag.cudagraph_unsafe,))
