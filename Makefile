@@ -6,7 +6,7 @@ CPP := $(shell find csrc tests/standin -name third_party -prune -o \
 	'(' -name '*.h' -o -name '*.cpp' -o -name '*.cu' ')' -print)
 
 .PHONY: bench build check example figures format gpu-report host-time lint test test-cpp \
-	test-install test-models test-slow test-standin
+	test-install test-models test-slow test-standin wheel
 
 bench: build
 	$(BIN)/recurra bench $(ARGS)
@@ -75,6 +75,12 @@ example: build
 figures: build
 	$(BIN)/recurra bench --device cpu --seconds 6 --memory --compile \
 		--json benchmarks/results/cpu.json --chart docs/speed-up.png
+
+# auditwheel refuses a wheel that is not manylinux, and gives it its tag.
+wheel: $(VENV)/ready
+	rm -rf dist build/wheel build/lib.*
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-index --no-deps --wheel-dir build/wheel .
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 build: $(VENV)/ready
 	@$(BIN)/python setup.py --quiet build_ext --inplace

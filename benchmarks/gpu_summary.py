@@ -11,7 +11,7 @@ from gpu_processes import ROOT
 
 Entries = dict[str, dict[str, Any]]
 
-format_table: Callable[..., str] = runpy.run_path(str(ROOT / "python" / "recurra" / "_table.py"))[
+format_table: Callable[..., str] = runpy.run_path(str(ROOT / "python/recurra/_core/table.py"))[
     "format_table"
 ]
 # The headline's columns: the peer, and recurra's contender.

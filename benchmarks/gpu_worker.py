@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import gpu_headline as headline
+import gpu_peers
+import gpu_sweep as sweep
 import torch
-from recurra.kernels.common import defaults
 
 from recurra._core.autotune import measuring, store
 from recurra._core.routing import backend, strategy
 from recurra._core.table import format_table
-from recurra._tools.benchmarks import headline, sweep
 from recurra._tools.benchmarks.contenders import Row
 from recurra._tools.benchmarks.measure import measure as measure_row
 from recurra._tools.benchmarks.rows import ROWS
@@ -31,6 +32,7 @@ from recurra._tools.oracle.mix_cases import MixCase
 from recurra._tools.oracle.option_cases import CASES
 from recurra._tools.oracle.recurrence_cases import Case
 from recurra._tools.oracle.results import evaluate
+from recurra.kernels.common import defaults
 
 REHEARSAL = "--rehearse" in sys.argv
 DEVICE = torch.device("cpu") if REHEARSAL else torch.device("cuda", 0)
@@ -82,7 +84,7 @@ def jobs(part: str) -> dict[str, Job]:
             key: Job(partial(headline.warm, *own), partial(_entry, headline.measure, *own, SECONDS))
             for key, own in _by_key(headline.ROWS).items()
         }
-    full = partial(measure_row, weigh=False, compile=not REHEARSAL, full=True)
+    full = partial(measure_row, weigh=False, compile=not REHEARSAL, more=gpu_peers.more)
     return {
         key: Job(partial(_entry, full, *own, 1e-6), partial(_entry, full, *own, SECONDS))
         for key, own in _by_key(ROWS).items()

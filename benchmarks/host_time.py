@@ -24,11 +24,11 @@ from unittest.mock import patch
 import torch
 import triton
 import triton.language as tl
-from recurra.kernels.common import cards, launch
 
 import recurra
 from recurra._core import launcher, routing
 from recurra._core.autotune import measuring, notice
+from recurra.kernels.common import cards, launch
 
 TITLES = {
     "step": "A further stepwise step, in the slower pass",

@@ -11,11 +11,12 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import triton.language as tl
-from recurra.kernels.common import launch as launching
-from recurra.kernels.common.operands import Strided
 from schedules import Schedule
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+
+from recurra.kernels.common import launch as launching
+from recurra.kernels.common.operands import Strided
 
 
 def _widen(handle):

@@ -98,7 +98,9 @@ def test_every_kernel_is_reached_through_the_dispatcher(name, exported, monkeypa
 
     def watched(route):
         frames = traceback.walk_stack(None)
-        callers.append({(frame.f_globals["__name__"], frame.f_code.co_name) for frame, _ in frames})
+        callers.append(
+            {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in frames}
+        )
         raise InterruptedError
 
     monkeypatch.setattr("recurra._core.dispatch.FAST_SETTINGS", ())

@@ -14,8 +14,9 @@ from recurra._tools.oracle.recurrence_cases import Case
 triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
-from recurra.kernels.recurrence import plain_layer  # noqa: E402
 from standin.execution import Program  # noqa: E402
+
+from recurra.kernels.recurrence import plain_layer  # noqa: E402
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("card")]
 

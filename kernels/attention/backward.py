@@ -34,10 +34,10 @@ def _probabilities(
 ) -> tl.tensor:
     allowed, bias, _, tile = seen
     if C.KEEPS and reveal(sizes.kept) > 0:
-        s = tl.load(kept_scores(rows, span, tile[3]), allowed, other=0)
+        s = tl.load(kept_scores(rows, span, tile.keys), allowed, other=0)
     else:
         s = scores(inputs, tile, C) * tl.full((), scale, C.WIDE) + bias
-    top, total = tl.load(rows, tile[2], other=0), tl.load(rows + 1, tile[2], other=1)
+    top, total = tl.load(rows, tile.live, other=0), tl.load(rows + 1, tile.live, other=1)
     below = s - top[:, None]
     below = tl.where(below > 0, 0, below)  # a huge score may have rounded another way this time
     return tl.where(allowed, tl.exp(below) / total[:, None], 0)
@@ -52,7 +52,9 @@ def _grad_weights(
     if incoming.context is not None:
         grad = row_products(incoming.context, inputs.value, tile, C.V, C.VALUES, C)
     if incoming.weights is not None:
-        more = load_tile(incoming.weights, tile[0], tile[1][:, None], tile[3][None, :], allowed)
+        more = load_tile(
+            incoming.weights, tile.place, tile.queries[:, None], tile.keys[None, :], allowed
+        )
         grad += more.to(C.WIDE)
     return grad
 
@@ -78,14 +80,14 @@ def row_sums(
     for first in range(start, stop, C.KEYS):
         keys = first + tl.arange(0, C.KEYS)
         seen = look(inputs, place, queries, span, keys, C)
-        if seen[2] or not C.SKIPS:
+        if seen.any_allowed or not C.SKIPS:
             p = _probabilities(inputs, sizes, scale, rows, span, seen, C)
             dp = _grad_weights(inputs, incoming, seen, C)
-            dp = weigh(dp, inputs, sizes, gain, head, queries, span[2], keys)
+            dp = weigh(dp, inputs, sizes, gain, head, queries, span.center, keys)
             terms = tl.where(p == 0, 0, p * dp)
             mean += tl.sum(terms, 1)
             if d_centers is not None:
-                distance = keys[None, :].to(C.WIDE) - span[2][:, None]
+                distance = keys[None, :].to(C.WIDE) - span.center[:, None]
                 moment += tl.sum(tl.where(p == 0, 0, terms * distance), 1)
     at = (head * reveal(sizes.queries) + queries) * reveal(sizes.splits) + tl.program_id(1)
     inside = queries < reveal(sizes.queries)
@@ -157,18 +159,18 @@ def gradients(
             queries = first + tl.arange(0, C.QUERIES)
             span = reach(inputs, sizes, place, queries, C)
             seen = look(inputs, place, queries, span, keys, C)
-            if seen[2] or not C.SKIPS:
+            if seen.any_allowed or not C.SKIPS:
                 allowed, _, _, tile = seen
                 rows = reserve_rows(reserve, sizes, head, queries)
                 p = _probabilities(inputs, sizes, scale, rows, span, seen, C)
                 if d_value is not None and incoming.context is not None:
-                    a = weigh(p, inputs, sizes, gain, head, queries, span[2], keys)
+                    a = weigh(p, inputs, sizes, gain, head, queries, span.center, keys)
                     a = tl.where(allowed, a, 0)
                     _add_value_gradients(incoming.context, tile, a, d_value + head * K * C.V, C)
                 if means is not None:
                     dp = _grad_weights(inputs, incoming, seen, C)
-                    dp = weigh(dp, inputs, sizes, gain, head, queries, span[2], keys)
-                    mean = tl.load(means + head * Q + queries, tile[2], other=0)
+                    dp = weigh(dp, inputs, sizes, gain, head, queries, span.center, keys)
+                    mean = tl.load(means + head * Q + queries, tile.live, other=0)
                     ds = tl.where(p == 0, 0, p * (dp - mean[:, None]))
                     if d_bias is not None:
                         tl.store(

@@ -38,7 +38,7 @@ def reserve_rows(
 
 @triton.jit
 def kept_scores(rows: tl.tensor, span: tl.tuple, keys: tl.tensor) -> tl.tensor:
-    return (rows + 2 - span[0])[:, None] + keys[None, :]
+    return (rows + 2 - span.first)[:, None] + keys[None, :]
 
 
 @triton.jit
@@ -99,7 +99,7 @@ def _finish(
             keys = start + tl.arange(0, C.KEYS)
             s = tl.load(kept_scores(rows, span, keys), within(span, keys), other=float("-inf"))
             p = tl.exp(s - top[:, None]) / total[:, None]
-            a = weigh(p, inputs, sizes, gain, head, queries, span[2], keys)
+            a = weigh(p, inputs, sizes, gain, head, queries, span.center, keys)
             pointers = (
                 weights + (head * reveal(sizes.queries) + queries[:, None]) * K + keys[None, :]
             )
@@ -138,16 +138,18 @@ def attend(
             s = tl.where(allowed, scores(inputs, tile, C) * tl.full((), scale, C.WIDE) + bias, s)
             higher = tl.maximum(top, tl.max(s, 1))
             p, shrink = tl.exp(s - _base(higher)[:, None]), tl.exp(top - _base(higher))
-            a = tl.where(allowed, weigh(p, inputs, sizes, gain, head, queries, span[2], keys), 0)
+            a = tl.where(
+                allowed, weigh(p, inputs, sizes, gain, head, queries, span.center, keys), 0
+            )
             if C.V <= C.VALUES:
-                mask = tile[4][:, None] & (columns < C.V)
+                mask = tile.used[:, None] & (columns < C.V)
                 v = load_tile(inputs.value, place, keys[:, None], columns, mask)
                 summed = multiply(a, v, summed * shrink[:, None], C.PRECISION)
             else:
                 for at in range(0, C.V, C.VALUES):
                     d = at + columns
                     v = load_tile(
-                        inputs.value, place, keys[:, None], d, tile[4][:, None] & (d < C.V)
+                        inputs.value, place, keys[:, None], d, tile.used[:, None] & (d < C.V)
                     )
                     # A query's row is unwritten until it has met a key.
                     held = tl.load(sums[:, None] + d, (total != 0)[:, None] & (d < C.V), other=0)

@@ -1,9 +1,36 @@
 """Which keys each query attends to, and what multiplies its softmax."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from ..common.operands import load_tile, reveal, widen
+
+
+class Span(NamedTuple):
+    """The keys that each query of a tile can reach."""
+
+    first: Any  # that of its window, where its kept scores begin
+    end: Any
+    center: Any
+
+
+class Tile(NamedTuple):
+    """Some queries and keys of one head."""
+
+    place: Any
+    queries: Any
+    live: Any  # whether each query attends to any of the keys
+    keys: Any
+    used: Any  # whether any of the queries attends to each key
+
+
+class Pairs(NamedTuple):
+    allowed: Any  # (queries, keys)
+    bias: Any
+    any_allowed: Any
+    tile: Any
 
 
 @triton.jit
@@ -16,7 +43,8 @@ def place_of(head: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 def length_of(inputs: tl.tuple, sizes: tl.tuple, place: tl.tuple) -> tl.tensor:
     length = reveal(sizes.keys)
     if inputs.key_lengths is not None:  # nobody has looked at these
-        length = tl.minimum(tl.maximum(tl.load(inputs.key_lengths + place[0]), 0), length)
+        sequence, _head = place
+        length = tl.minimum(tl.maximum(tl.load(inputs.key_lengths + sequence), 0), length)
     return length
 
 
@@ -24,10 +52,6 @@ def length_of(inputs: tl.tuple, sizes: tl.tuple, place: tl.tuple) -> tl.tensor:
 def reach(
     inputs: tl.tuple, sizes: tl.tuple, place: tl.tuple, queries: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    """For each query: its first key, the end of its keys, and its centre.
-
-    The first key is that of the window, where the query's kept scores begin.
-    """
     inside = queries < reveal(sizes.queries)
     position = queries + reveal(sizes.offset)
     first, end = tl.zeros_like(position), tl.where(inside, length_of(inputs, sizes, place), 0)
@@ -45,14 +69,14 @@ def reach(
         end = tl.minimum(end, position + 1)
     # Tiles are compared with these, and 64 bits would double their registers.
     first = tl.minimum(first, reveal(sizes.keys))
-    return first.to(tl.int32), tl.maximum(end, 0).to(tl.int32), center
+    return Span(first.to(tl.int32), tl.maximum(end, 0).to(tl.int32), center)
 
 
 @triton.jit
 def _hull(span: tl.tuple) -> tl.tuple:
     """From the first key that any of the queries can reach, to the last."""
-    stop = tl.max(tl.where(span[0] < span[1], span[1], 0), 0)
-    return tl.min(tl.where(span[0] < span[1], span[0], stop), 0), stop
+    stop = tl.max(tl.where(span.first < span.end, span.end, 0), 0)
+    return tl.min(tl.where(span.first < span.end, span.first, stop), 0), stop
 
 
 @triton.jit
@@ -66,7 +90,7 @@ def own_keys(span: tl.tuple, sizes: tl.tuple, KEYS: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def within(span: tl.tuple, keys: tl.tensor) -> tl.tensor:
-    return (keys[None, :] >= span[0][:, None]) & (keys[None, :] < span[1][:, None])
+    return (keys[None, :] >= span.first[:, None]) & (keys[None, :] < span.end[:, None])
 
 
 @triton.jit
@@ -78,7 +102,7 @@ def look(
     keys: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tuple:
-    """Which pairs attend, their bias, whether any does, and the tile as the scores take it."""
+    """Which of the queries attend to which of the keys."""
     allowed = within(span, keys)
     if inputs.mask is not None:
         allowed &= load_tile(inputs.mask, place, queries[:, None], keys[None, :], allowed) != 0
@@ -91,8 +115,9 @@ def look(
         live, used = tl.max(flags, 1) != 0, tl.max(flags, 0) != 0
     else:  # the ranges of neighbouring queries leave no gap
         start, stop = _hull(span)
-        live, used = span[0] < span[1], (keys >= start) & (keys < stop)
-    return allowed, bias, tl.max(live.to(tl.int32), 0) != 0, (place, queries, live, keys, used)
+        live, used = span.first < span.end, (keys >= start) & (keys < stop)
+    tile = Tile(place, queries, live, keys, used)
+    return Pairs(allowed, bias, tl.max(live.to(tl.int32), 0) != 0, tile)
 
 
 @triton.jit

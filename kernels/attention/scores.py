@@ -2,8 +2,7 @@
 
     dot:       S = sum_d q_d k_d             additive:  S = sum_d w_d tanh(q_d + k_d)
 
-Both go along the width in chunks of DEPTH. A tile is (place, queries, live, keys, used): the
-sequence and head, then each side's indices and whether to read them. Unread rows count as zeros.
+Both go along the width in chunks of DEPTH. Unread rows count as zeros.
 """
 
 import triton
@@ -123,7 +122,7 @@ def scores(inputs: tl.tuple, tile: tl.tuple, C: tl.constexpr) -> tl.tensor:
     if inputs.weight is None:
         total = row_products(inputs.query, inputs.key, tile, C.D, C.DEPTH, C)
     else:
-        total = tl.zeros((tile[1].shape[0], tile[3].shape[0]), C.WIDE)
+        total = tl.zeros((tile.queries.shape[0], tile.keys.shape[0]), C.WIDE)
         if C.FACTORS:
             form = choose_form(inputs, tile, C)
             if form == FACTORED:

@@ -67,8 +67,8 @@ def if_given(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_pointers(tensor: tl.tuple, place: tl.tuple, rows: tl.tensor) -> tl.tensor:
-    """`place` is (sequence, head)."""
-    grains = place[0] * reveal(tensor.batch) + place[1] * reveal(tensor.head)
+    sequence, head = place
+    grains = sequence * reveal(tensor.batch) + head * reveal(tensor.head)
     return tensor.data + (grains + rows * reveal(tensor.row)) * tensor.grain
 
 

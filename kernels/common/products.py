@@ -1,22 +1,29 @@
 """Products of a batch of rows with weights that are read from global memory, a tile at a time."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from .operands import rounded
 
 
+class Place(NamedTuple):
+    """What a program of a recurrent kernel owns."""
+
+    direction: Any
+    rows: Any  # a column of sequences
+    units: Any  # a row
+
+
 @triton.jit
 def own_tile(WIDTH: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr) -> tl.tuple:
-    """The direction, sequences (a column) and units (a row) of this program.
-
-    Tiles share grid axis 0, the only one that is not limited to 65,535.
-    """
+    """Tiles share grid axis 0, the only one that is not limited to 65,535."""
     TILES: tl.constexpr = (WIDTH + UNITS - 1) // UNITS
     program = tl.program_id(0).to(tl.int64)
     rows = program // TILES * ROWS + tl.arange(0, ROWS)[:, None]
     units = program % TILES * UNITS + tl.arange(0, UNITS)[None, :]
-    return tl.program_id(1).to(tl.int64), rows, units
+    return Place(tl.program_id(1).to(tl.int64), rows, units)
 
 
 @triton.jit

@@ -54,6 +54,15 @@ class Constants(NamedTuple):
     MASKED: bool
 
 
+class Block(NamedTuple):
+    """(1, BLOCK) numbers of a layer."""
+
+    offsets: Any
+    inside: Any  # whether each exists
+    token: Any
+    real: Any  # whether its token is not padding
+
+
 @triton.jit
 def _sections(table: tl.tensor, sizes: tl.tuple, C: tl.constexpr) -> tl.tuple:
     """The table's strides, kinds, layers, results and layers' gradients."""
@@ -103,8 +112,8 @@ def _write_gradient(
 ) -> None:
     _strides, kinds, _layers, _results, d_layers = _sections(table, sizes, C)
     for kind in tl.static_range(C.KINDS):
-        inside = only_if(tl.load(kinds + i) == kind, at[1]) if C.KINDS > 1 else at[1]
-        pointers = _pointer(tl.load(d_layers + i), C.DTYPES[kind], C) + at[0]
+        inside = only_if(tl.load(kinds + i) == kind, at.inside) if C.KINDS > 1 else at.inside
+        pointers = _pointer(tl.load(d_layers + i), C.DTYPES[kind], C) + at.offsets
         tl.store(pointers, grad.to(pointers.dtype.element_ty), inside)
 
 
@@ -123,7 +132,7 @@ def _results(
     j = first + tl.arange(0, C.OUTPUTS)[:, None]
     exists = j < unpack(sizes.outputs)
     pointers = _pointer(tl.load(results + j, exists, other=0), C.RESULT, C)
-    return pointers + at[0], exists & at[1]
+    return pointers + at.offsets, exists & at.inside
 
 
 @triton.jit
@@ -164,7 +173,7 @@ def _dn(
 @triton.jit
 def _counts(x: tl.tensor, at: tl.tuple) -> tl.tensor:
     """Under the mask, NaN and infinity do not."""
-    return at[3] | (tl.abs(x) < float("inf"))
+    return at.real | (tl.abs(x) < float("inf"))
 
 
 @triton.jit
@@ -173,8 +182,11 @@ def _pair(
 ) -> tl.tuple:
     """Layer i's two numbers in `statistics` or `means`."""
     if C.NORM == "token":
-        pointers = pairs + 2 * (i * unpack(sizes.tokens) + at[2])
-        first, second = tl.load(pointers, at[1], other=0), tl.load(pointers + 1, at[1], other=0)
+        pointers = pairs + 2 * (i * unpack(sizes.tokens) + at.token)
+        first, second = (
+            tl.load(pointers, at.inside, other=0),
+            tl.load(pointers + 1, at.inside, other=0),
+        )
     else:
         first, second = tl.load(pairs + 2 * i), tl.load(pairs + 2 * i + 1)
     return first, second
@@ -193,7 +205,7 @@ def _normalised(
         x = tl.where(_counts(x, at), x, 0)
     if statistics is not None:
         mean, scale = _pair(statistics, i, at, sizes, C)
-        x = tl.where(at[1], (x - mean) * scale, 0)
+        x = tl.where(at.inside, (x - mean) * scale, 0)
     return x
 
 
@@ -204,24 +216,23 @@ def _width(sizes: tl.tuple, C: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _block(block: tl.tensor, mask: tl.tensor, sizes: tl.tuple, C: tl.constexpr) -> tl.tuple:
-    """Of (1, BLOCK) numbers: the index, whether it exists, its token, and whether that is real."""
     index = block.to(tl.int64) * C.BLOCK + tl.arange(0, C.BLOCK)[None, :]
     inside, token = index < unpack(sizes.vectors) * C.VECTOR, index // _width(sizes, C)
     real = inside
     if mask is not None:
         real = tl.load(mask + token, inside, other=0) != 0
-    return index, inside, token, real
+    return Block(index, inside, token, real)
 
 
 @triton.jit
 def _chunk(start: tl.tensor, mask: tl.tensor, sizes: tl.tuple, C: tl.constexpr) -> tl.tuple:
-    """The same for some columns of this program's token."""
+    """Some columns of this program's token."""
     token, columns = tl.program_id(0).to(tl.int64), start + tl.arange(0, C.BLOCK)[None, :]
     inside = columns < _width(sizes, C)
     real = inside
     if mask is not None:
         real &= tl.load(mask + token) != 0
-    return token * _width(sizes, C) + columns, inside, token + tl.zeros_like(columns), real
+    return Block(token * _width(sizes, C) + columns, inside, token + tl.zeros_like(columns), real)
 
 
 @triton.jit
@@ -245,7 +256,7 @@ def token_moments(
         for start in range(0, width, C.BLOCK):
             at = _chunk(start, mask, sizes, C)
             x = _normalised(_read(table, i, at, sizes, C), None, i, at, sizes, C)
-            gap = tl.where(at[1], x.to(tl.float64) - mean, 0)
+            gap = tl.where(at.inside, x.to(tl.float64) - mean, 0)
             sums += gap * gap
         pointer = moments + 2 * (i * unpack(sizes.tokens) + tl.program_id(0))
         tl.store(pointer, mean)
@@ -322,14 +333,16 @@ def mix_backward(
             wanted, used = _wants_gradient(table, i, sizes, C) & (first == 0), is_given(d_weights)
             if C.MASKED or statistics is not None:
                 used |= wanted
-            x = _read(table, i, (at[0], only_if(used, at[1]), at[2], at[3]), sizes, C)
+            x = _read(
+                table, i, Block(at.offsets, only_if(used, at.inside), at.token, at.real), sizes, C
+            )
             n = _normalised(x, statistics, i, at, sizes, C)
             if wanted:
                 grad = _dn(table, weights, i, grads, at, sizes, C)
                 if statistics is not None:
                     plain, weighted = _pair(means, i, at, sizes, C)
                     through = plain + n * weighted
-                    grad -= through if C.NORM == "token" else tl.where(at[3], through, 0)
+                    grad -= through if C.NORM == "token" else tl.where(at.real, through, 0)
                     grad *= _pair(statistics, i, at, sizes, C)[1]
                 if C.MASKED:
                     grad = tl.where(_counts(x, at), grad, 0)

@@ -35,7 +35,15 @@ def remember(x: tl.tuple, r: tl.tuple, c: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def remembered(saved: tl.tuple) -> tl.tensor:
-    return saved[1] * saved[4] + saved[0] * saved[2]
+    """The new c."""
+    i, f, g, _o, c = saved
+    return f * c + i * g
+
+
+@triton.jit
+def output_gate(saved: tl.tuple) -> tl.tensor:
+    _i, _f, _g, o, _c = saved
+    return o
 
 
 @triton.jit
@@ -80,7 +88,7 @@ def lstm_forward(
     x: tl.tuple, r: tl.tuple, h: tl.tensor, c: tl.tensor, clip: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
     saved = remember(x, r, c)
-    new_h, new_c = show(saved[3], remembered(saved), clip, C)
+    new_h, new_c = show(output_gate(saved), remembered(saved), clip, C)
     return new_h, new_c, saved
 
 
@@ -88,7 +96,7 @@ def lstm_forward(
 def lstm_backward(
     saved: tl.tuple, h: tl.tensor, dh: tl.tensor, dc: tl.tensor, clip: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    d_o, dc, new_h = show_backward(saved[3], remembered(saved), dh, dc, clip, C)
+    d_o, dc, new_h = show_backward(output_gate(saved), remembered(saved), dh, dc, clip, C)
     dx, dc = remember_backward(saved, dc, d_o)
     return dx, dx, tl.zeros_like(dh), dc, new_h
 
@@ -126,7 +134,8 @@ def tanh_forward(
 def tanh_backward(
     saved: tl.tuple, h: tl.tensor, dh: tl.tensor, dc: tl.tensor, clip: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    dx = (dh * (1 - saved[0] * saved[0]),)
+    (new_h,) = saved
+    dx = (dh * (1 - new_h * new_h),)
     return dx, dx, tl.zeros_like(dh), dc, h
 
 
@@ -143,7 +152,8 @@ def relu_forward(
 def relu_backward(
     saved: tl.tuple, h: tl.tensor, dh: tl.tensor, dc: tl.tensor, clip: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    dx = (tl.where(saved[0] <= 0, 0, dh),)
+    (new_h,) = saved
+    dx = (tl.where(new_h <= 0, 0, dh),)
     return dx, dx, tl.zeros_like(dh), dc, h
 
 

@@ -60,7 +60,9 @@ def _normalise_backward(
 
 @triton.jit
 def _of_c(weight: tl.tensor, place: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    return widen(tl.load(weight + place[0] * C.H + place[2], place[2] < C.H, other=0.0))
+    return widen(
+        tl.load(weight + place.direction * C.H + place.units, place.units < C.H, other=0.0)
+    )
 
 
 @triton.jit
@@ -77,7 +79,7 @@ def forward(
     C: tl.constexpr,
 ) -> tl.tuple:
     """Gives what a cell does."""
-    inside = place[2] < C.H
+    inside = place.units < C.H
     normalised = ()  # type: tl.tuple
     scales = ()  # type: tl.tuple
     if C.NORM == JOINT:
@@ -93,7 +95,7 @@ def forward(
     saved = cells.remember(_times(normalised, gains), biases, c)
     new_c = cells.remembered(saved)
     if rest is not None:
-        store_blocks(rest + place[2], normalised, live & inside, C.H)
+        store_blocks(rest + place.units, normalised, live & inside, C.H)
         store_blocks(rest + 4 * C.H, scales, live, 1)
     if C.NORM == JOINT:
         own, mean, scale = _normalise((new_c,), inside, eps, C)
@@ -101,7 +103,7 @@ def forward(
         new_c += _of_c(layer.cell_norm_bias, place, C)
         if rest is not None:
             store_blocks(rest + 4 * C.H + 4, (mean, scale), live, 1)
-    new_h, new_c = cells.show(saved[3], new_c, clip, C)
+    new_h, new_c = cells.show(cells.output_gate(saved), new_c, clip, C)
     return new_h, new_c, saved
 
 
@@ -120,21 +122,21 @@ def backward(
 ) -> tl.tuple:
     """Gives what a cell does. `sums` points at this sequence's sums of the norms' gradients, which
     lie in the order of the weights."""
-    inside = place[2] < C.H
+    inside = place.units < C.H
     mask = live & inside
     new_c = cells.remembered(saved)
     if C.NORM == JOINT:
         mean, scale = load_blocks(rest + 4 * C.H + 4, live, 2, 1)
         own, gain = (new_c - mean) * scale, _of_c(layer.cell_norm_weight, place, C)
         new_c = own * gain + _of_c(layer.cell_norm_bias, place, C)
-    d_o, dc, new_h = cells.show_backward(saved[3], new_c, dh, dc, clip, C)
+    d_o, dc, new_h = cells.show_backward(cells.output_gate(saved), new_c, dh, dc, clip, C)
     if C.NORM == JOINT:
         add_to(sums + 8 * C.H, dc * own, mask)
         add_to(sums + 9 * C.H, dc, mask)
         dc = _normalise_backward((dc * gain,), (own,), scale, inside, C)[0]
     grads, dc = cells.remember_backward(saved, dc, d_o)
 
-    normalised = load_blocks(rest + place[2], mask, 4, C.H)
+    normalised = load_blocks(rest + place.units, mask, 4, C.H)
     for gate in tl.static_range(4):
         add_to(sums + gate * C.H, grads[gate] * normalised[gate], mask)
         add_to(sums + (4 + gate) * C.H, grads[gate], mask)

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 
 from ..common.operands import if_given, is_given, widen
+from ..common.products import Place
 from . import barrier, step, weight_tiles
 
 
@@ -40,6 +41,11 @@ class States(NamedTuple):
     c_out: Any
 
 
+class Span(NamedTuple):
+    lengths: Any  # of a tile's sequences
+    longest: Any
+
+
 @triton.jit
 def _program(counters: tl.tensor, C: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     """The direction, first sequence, distance to the next tile, units and counter."""
@@ -54,13 +60,12 @@ def _program(counters: tl.tensor, C: tl.constexpr, S: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _lengths(layer: tl.tuple, sizes: tl.tuple, rows: tl.tensor) -> tl.tuple:
-    """Of a tile's sequences, and the greatest."""
-    lengths, longest = tl.where(rows < sizes[1], sizes[0], 0), sizes[0]
+    lengths, longest = tl.where(rows < sizes.batch, sizes.steps, 0), sizes.steps
     if layer.lengths is not None:  # nobody has looked at these
-        given = tl.load(layer.lengths + rows, rows < sizes[1], other=0)
+        given = tl.load(layer.lengths + rows, rows < sizes.batch, other=0)
         lengths = tl.minimum(tl.maximum(given, 0), lengths).to(lengths.dtype)
         longest = tl.max(tl.max(lengths, 1), 0)
-    return lengths, longest
+    return Span(lengths, longest)
 
 
 @triton.jit
@@ -74,10 +79,10 @@ def _moment(
 ) -> tl.tuple:
     """At the step that is the tile's `index`-th. Beyond either end no token is real."""
     lengths, longest = span
-    t = tl.where(place[0] == 0, index, longest - 1 - index)
+    t = tl.where(place.direction == 0, index, longest - 1 - index)
     live = t < tl.where(t >= 0, lengths, t)  # in 64 bits, this takes 15 more registers
     t = t.to(tl.int64)
-    first = t * sizes[1]
+    first = t * sizes.batch
     if offsets is not None:
         first = tl.load(offsets + t, (t >= 0) & (t < longest), other=0)
     return step.moment_of(layer, sizes, place, t, first, live)
@@ -89,7 +94,7 @@ def _load_state(
 ) -> tl.tensor:
     tile = tl.zeros((S.ROWS, S.UNITS), C.WIDE)
     if state is not None:
-        mask = if_given(state, (place[1] < sizes[1]) & (place[2] < C.H))
+        mask = if_given(state, (place.rows < sizes.batch) & (place.units < C.H))
         tile = widen(tl.load(step.state_at(state, sizes, place, C.H), mask, other=0.0))
     return tile
 
@@ -99,7 +104,7 @@ def _store_state(
     state: tl.tensor, tile: tl.tensor, sizes: tl.tuple, place: tl.tuple, C: tl.constexpr
 ) -> None:
     if state is not None:
-        mask = if_given(state, (place[1] < sizes[1]) & (place[2] < C.H))
+        mask = if_given(state, (place.rows < sizes.batch) & (place.units < C.H))
         tl.store(step.state_at(state, sizes, place, C.H), tile, mask)
 
 
@@ -108,7 +113,7 @@ def _inputs(
     x_gates: tl.tensor, sizes: tl.tuple, place: tl.tuple, moment: tl.tuple, C: tl.constexpr
 ) -> tl.tuple:
     at = step.gates_at(x_gates, sizes, place, moment, C)
-    return step.load_blocks(at, moment[1] & (place[2] < C.H), C.GATES, C.H)
+    return step.load_blocks(at, moment.live & (place.units < C.H), C.GATES, C.H)
 
 
 @triton.jit(do_not_specialize=["T", "B", "N"])
@@ -131,12 +136,12 @@ def forward_sequence(
 ) -> None:
     direction, start, stride, units, counter = _program(counters, C, S)
     tiles = weight_tiles.hold(layer.hh + direction * (C.GATES * C.H * C.H), units, False, C, S)
-    sizes, inside = (T, B, N), units < C.H
+    sizes, inside = step.Sizes(T, B, N), units < C.H
     clip, share = tl.full((), cell_clip, C.WIDE), tl.full((), zoneout, C.WIDE)
     arrivals = tl.zeros((), tl.int64)
     for first_row in tl.range(start, B, stride, num_stages=1, disable_licm=S.FULL):
         rows = first_row + tl.arange(0, S.ROWS)[:, None].to(tl.int64)
-        place, span = (direction, rows, units), _lengths(layer, sizes, rows)
+        place, span = Place(direction, rows, units), _lengths(layer, sizes, rows)
         x_biases = step.per_gate(layer.bias_ih, place, C)
         r_biases = step.per_gate(layer.bias_hh, place, C)
         # Their sum takes fewer registers, above all in the layout of the product.
@@ -152,9 +157,9 @@ def forward_sequence(
         coming_x = _inputs(x_gates, sizes, place, coming, C)
 
         # A pipelined loop would read the exchange before the barrier.
-        for index in tl.range(0, span[1], num_stages=1, disable_licm=S.FULL):
+        for index in tl.range(0, span.longest, num_stages=1, disable_licm=S.FULL):
             moment, x = coming, coming_x
-            live, mask = moment[1], moment[1] & inside
+            live, mask = moment.live, moment.live & inside
             old_h, old_c = step.after_reset(h, layer, moment), step.after_reset(c, layer, moment)
             entering = old_h if layer.dropout_mask is None else old_h * factor
             entering = weight_tiles.operand(entering, tiles, C)
@@ -205,7 +210,7 @@ def _remains(
     C: tl.constexpr,
 ) -> tl.tuple:
     """The cell's saved values, the old h, and the output's gradient."""
-    mask = moment[1] & (place[2] < C.H)
+    mask = moment.live & (place.units < C.H)
     tiles = step.load_blocks(
         step.reserve_at(layer, sizes, place, moment, C), mask, C.SAVED + 1, C.H
     )
@@ -231,23 +236,23 @@ def backward_sequence(
 ) -> None:
     direction, start, stride, units, counter = _program(counters, C, S)
     tiles = weight_tiles.hold(layer.hh + direction * (C.GATES * C.H * C.H), units, True, C, S)
-    sizes, inside = (T, B, N), units < C.H
+    sizes, inside = step.Sizes(T, B, N), units < C.H
     clip, share = tl.full((), cell_clip, C.WIDE), tl.full((), zoneout, C.WIDE)
     arrivals = tl.zeros((), tl.int64)
     for first_row in tl.range(start, B, stride, num_stages=1, disable_licm=S.FULL):
         rows = first_row + tl.arange(0, S.ROWS)[:, None].to(tl.int64)
-        place, span = (direction, rows, units), _lengths(layer, sizes, rows)
+        place, span = Place(direction, rows, units), _lengths(layer, sizes, rows)
         factor = _load_state(layer.dropout_mask, sizes, place, C, S)
         dh, dc = (
             _load_state(states.h_in, sizes, place, C, S),
             _load_state(states.c_in, sizes, place, C, S),
         )
-        coming = _moment(layer, offsets, sizes, place, span, span[1] - 1)
+        coming = _moment(layer, offsets, sizes, place, span, span.longest - 1)
         coming_tiles = _remains(layer, grads, sizes, place, coming, C)
 
-        for done in tl.range(0, span[1], num_stages=1, disable_licm=S.FULL):
+        for done in tl.range(0, span.longest, num_stages=1, disable_licm=S.FULL):
             moment, remains = coming, coming_tiles
-            live, mask, old_h = moment[1], moment[1] & inside, remains[C.SAVED]
+            live, mask, old_h = moment.live, moment.live & inside, remains[C.SAVED]
             saved = ()  # type: tl.tuple
             for i in tl.static_range(C.SAVED):
                 saved += (remains[i],)
@@ -268,7 +273,7 @@ def backward_sequence(
             if grads.entered is not None:
                 entered = old_h if layer.dropout_mask is None else old_h * factor
                 tl.store(grads.entered + slot * C.H + units, entered, mask)
-            coming = _moment(layer, offsets, sizes, place, span, span[1] - 2 - done)
+            coming = _moment(layer, offsets, sizes, place, span, span.longest - 2 - done)
             coming_tiles = _remains(layer, grads, sizes, place, coming, C)
             if S.PARTS > 1:
                 arrivals += S.PARTS

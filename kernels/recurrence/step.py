@@ -4,9 +4,7 @@
                (h', c') = cell(x_gates + b_ih, W_hh (h * mask) + b_hh, h, c)
                h' = clip(W_hr h');   (h, c) = zoneout * (h, c) + (1 - zoneout) * (h', c')
 
-A `place` is a direction, a column of sequences and a row of units. A `moment` is a column of tokens
-and, for each, whether it is real and whether a reset precedes it. State, masks and the reserve have
-the compute dtype. All tensors are contiguous:
+State, masks and the reserve have the compute dtype. All tensors are contiguous:
 
     x_gates, d_x_gates, d_h_gates  (D, N, GATES * H)     h, dh, dropout_mask  (D, B, P)
     reserve                        (D, N, RESERVED)      c, dc                (D, B, H)
@@ -63,6 +61,20 @@ class Pointers(NamedTuple):
     reserve: Any
 
 
+class Sizes(NamedTuple):
+    steps: Any
+    batch: Any
+    tokens: Any
+
+
+class Moment(NamedTuple):
+    """A place's tokens at one step. Each is a column."""
+
+    token: Any
+    live: Any  # whether it is real
+    cut: Any  # whether a reset precedes it
+
+
 @triton.jit
 def moment_of(
     layer: tl.tuple,
@@ -72,31 +84,33 @@ def moment_of(
     first: tl.tensor,
     live: tl.tensor,
 ) -> tl.tuple:
-    """`sizes` is (T, B, N), and `first` the first token at time t."""
+    """`first` is the first token at time t."""
     direction, rows, _ = place
     cut = rows < 0
     if layer.reset is not None:
         at = tl.zeros_like(rows) + t + direction  # in reverse, a boundary is met a step earlier
-        cut = tl.load(layer.reset + at * sizes[1] + rows, live & (at < sizes[0]), other=0) != 0
-    return first + rows, live, cut
+        cut = (
+            tl.load(layer.reset + at * sizes.batch + rows, live & (at < sizes.steps), other=0) != 0
+        )
+    return Moment(first + rows, live, cut)
 
 
 @triton.jit
 def slot_of(sizes: tl.tuple, place: tl.tuple, moment: tl.tuple) -> tl.tensor:
     """The row in a tensor that is (D, N, ...)."""
-    return place[0] * sizes[2] + moment[0]
+    return place.direction * sizes.tokens + moment.token
 
 
 @triton.jit
 def state_at(state: tl.tensor, sizes: tl.tuple, place: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
-    return state + (place[0] * sizes[1] + place[1]) * WIDTH + place[2]
+    return state + (place.direction * sizes.batch + place.rows) * WIDTH + place.units
 
 
 @triton.jit
 def reserve_at(
     layer: tl.tuple, sizes: tl.tuple, place: tl.tuple, moment: tl.tuple, C: tl.constexpr
 ) -> tl.tensor:
-    return layer.reserve + slot_of(sizes, place, moment) * C.RESERVED + place[2]
+    return layer.reserve + slot_of(sizes, place, moment) * C.RESERVED + place.units
 
 
 @triton.jit
@@ -119,12 +133,12 @@ def store_blocks(at: tl.tensor, blocks: tl.tuple, mask: tl.tensor, STRIDE: tl.co
 def gates_at(
     gates: tl.tensor, sizes: tl.tuple, place: tl.tuple, moment: tl.tuple, C: tl.constexpr
 ) -> tl.tensor:
-    return gates + slot_of(sizes, place, moment) * (C.GATES * C.H) + place[2]
+    return gates + slot_of(sizes, place, moment) * (C.GATES * C.H) + place.units
 
 
 @triton.jit
 def output_at(output: tl.tensor, place: tl.tuple, moment: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    return output + (moment[0] * C.D + place[0]) * C.P + place[2]
+    return output + (moment.token * C.D + place.direction) * C.P + place.units
 
 
 @triton.jit
@@ -132,9 +146,9 @@ def per_gate(weight: tl.tensor, place: tl.tuple, C: tl.constexpr) -> tl.tuple:
     """A row for each gate, from a weight that is (D, GATES * H); none if that is absent."""
     rows = ()  # type: tl.tuple
     if weight is not None:
-        at = weight + place[0] * (C.GATES * C.H) + place[2]
+        at = weight + place.direction * (C.GATES * C.H) + place.units
         for gate in tl.static_range(C.GATES):
-            rows += (widen(tl.load(at + gate * C.H, place[2] < C.H, other=0.0)),)
+            rows += (widen(tl.load(at + gate * C.H, place.units < C.H, other=0.0)),)
     return rows
 
 
@@ -149,7 +163,7 @@ def biased(gates: tl.tuple, biases: tl.tuple) -> tl.tuple:
 @triton.jit
 def after_reset(x: tl.tensor, layer: tl.tuple, moment: tl.tuple) -> tl.tensor:
     if layer.reset is not None:
-        x = tl.where(moment[2], 0, x)
+        x = tl.where(moment.cut, 0, x)
     return x
 
 
@@ -165,9 +179,9 @@ def kept_share(
     """How much of each unit of the old h, or c, zoneout keeps."""
     share = zoneout
     if layer.zoneout_mask is not None and (C.HAS_C or not OF_C):
-        row = (moment[0] * C.D + place[0]) * (C.P + C.H if C.HAS_C else C.P)
-        at = layer.zoneout_mask + row + (C.P if OF_C else 0) + place[2]
-        mask = moment[1] & (place[2] < (C.H if OF_C else C.P))
+        row = (moment.token * C.D + place.direction) * (C.P + C.H if C.HAS_C else C.P)
+        at = layer.zoneout_mask + row + (C.P if OF_C else 0) + place.units
+        mask = moment.live & (place.units < (C.H if OF_C else C.P))
         share = (tl.load(at, mask, other=0) != 0).to(C.WIDE)
     return share
 

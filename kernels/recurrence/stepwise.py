@@ -46,12 +46,13 @@ def _moment(
     layer: tl.tuple, sizes: tl.tuple, place: tl.tuple, index: tl.tensor, bounds: tl.tuple
 ) -> tl.tuple:
     """At the step that is a direction's `index`-th. `bounds` is (first, rows) of each direction."""
-    forward = place[0] == 0
-    t = tl.where(forward, index, sizes[0] - 1 - index)
-    live = place[1] < tl.where(forward, bounds[1], bounds[3])
+    first_0, rows_0, first_1, rows_1 = bounds
+    forward = place.direction == 0
+    t = tl.where(forward, index, sizes.steps - 1 - index)
+    live = place.rows < tl.where(forward, rows_0, rows_1)
     if layer.lengths is not None:
-        live &= t < tl.load(layer.lengths + place[1], live, other=0)
-    return step.moment_of(layer, sizes, place, t, tl.where(forward, bounds[0], bounds[2]), live)
+        live &= t < tl.load(layer.lengths + place.rows, live, other=0)
+    return step.moment_of(layer, sizes, place, t, tl.where(forward, first_0, first_1), live)
 
 
 @triton.jit
@@ -89,10 +90,10 @@ def forward_step(
     S: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = C.H if S.PRODUCT or S.CELL else C.P
-    sizes, place = (T, B, N), own_tile(WIDTH, S.ROWS, S.UNITS)
+    sizes, place = step.Sizes(T, B, N), own_tile(WIDTH, S.ROWS, S.UNITS)
     direction, rows, units = place
     moment = _moment(layer, sizes, place, index, (first_0, rows_0, first_1, rows_1))
-    live, inside = moment[1], units < WIDTH
+    live, inside = moment.live, units < WIDTH
     mask, sequence = live & inside, direction * B + rows
     parity, share = index.to(tl.int64) % 2, tl.full((), zoneout, C.WIDE)
     old_rows = buffers.h + (parity * C.D * B + sequence) * C.P
@@ -103,7 +104,7 @@ def forward_step(
         weights = layer.hh + (direction * (C.GATES * C.H) + units) * C.P
         factors = None if layer.dropout_mask is None else layer.dropout_mask + sequence * C.P
         r = products(
-            old_rows, factors, live & ~moment[2], weights, inside,
+            old_rows, factors, live & ~moment.cut, weights, inside,
             C.P, 1, C.GATES, C.H * C.P, S.BLOCK, C.PRECISION,
         )  # fmt: skip
         if not S.CELL:
@@ -188,17 +189,17 @@ def backward_step(
 ) -> None:
     """A sequence that ran only in the last step is left with its whole gradient in `buffers.h`."""
     WIDTH: tl.constexpr = C.P if S.STATE else C.H
-    sizes, place = (T, B, N), own_tile(WIDTH, S.ROWS, S.UNITS)
+    sizes, place = step.Sizes(T, B, N), own_tile(WIDTH, S.ROWS, S.UNITS)
     direction, _, units = place
     moment = _moment(layer, sizes, place, index, (first_0, rows_0, first_1, rows_1))
-    live, inside = moment[1], units < WIDTH
+    live, inside = moment.live, units < WIDTH
     mask, slot = live & inside, step.slot_of(sizes, place, moment)
     saved_at, share = step.reserve_at(layer, sizes, place, moment, C), tl.full((), zoneout, C.WIDE)
 
     if S.STATE:
         bounds = (last_first_0, last_rows_0, last_first_1, last_rows_1)
         last = _moment(layer, sizes, place, index + 1, bounds)
-        passes, touched = last[1] & ~last[2], (live | last[1]) & inside
+        passes, touched = last.live & ~last.cut, (live | last.live) & inside
         left = grads.h_gates + step.slot_of(sizes, place, last) * (C.GATES * C.H)
         right = layer.hh + direction * (C.GATES * C.H * C.P) + units
         through = products(

@@ -98,7 +98,7 @@ class Stepwise:
             found.append((kernel, (programs, layer.config.directions), arguments))
         return found
 
-    def _buffers(self, state: State, *copies: int) -> stepwise.Buffers:
+    def _new_buffers(self, state: State, *copies: int) -> stepwise.Buffers:
         layer, config = self.layer, self.layer.config
 
         def room(width: int) -> Tensor:
@@ -114,7 +114,7 @@ class Stepwise:
     def start_forward(self, x_gates: Any, state: State, output: Any) -> Walk:
         """A step reads its part of `x_gates` only when it is taken."""
         layer = self.layer
-        buffers = self._buffers(state, 2)  # both halves: in reverse a sequence may join late
+        buffers = self._new_buffers(state, 2)  # both halves: in reverse a sequence may join late
         h_n = layer.new_state(layer.config.state_size)
         if layer.lengths is not None:  # a sequence may be empty
             h_n.copy_(buffers.h[0])
@@ -129,7 +129,7 @@ class Stepwise:
 
     def start_backward(self, grads: Gradients, state: State) -> Walk:
         layer, config = self.layer, self.layer.config
-        buffers, others = self._buffers(state), Others()
+        buffers, others = self._new_buffers(state), Others()
         if self.projected:
             others = Others(layer.per_token(config.state_size), layer.per_token(config.hidden_size))
         if self.normed:

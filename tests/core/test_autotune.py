@@ -23,13 +23,12 @@ from recurra._tools.oracle.results import leaves
 
 pytest.importorskip("triton")
 
-from recurra.kernels.recurrence import launchers as kernels
-
 from recurra._attention import gpu as attention
 from recurra._core.autotune import measuring, notice, picking, store
 from recurra._decoder import gpu as decoder
 from recurra._mix import gpu as mix
 from recurra._recurrence import gpu as recurrence
+from recurra.kernels.recurrence import launchers as kernels
 
 GRU = Case("GRU", 2, 9, steps=2, batch=1)
 

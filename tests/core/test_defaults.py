@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from recurra.kernels.common import defaults
 from support import assert_same, outcome, pair
 
 from recurra._core.autotune import store
@@ -13,6 +12,7 @@ from recurra._tools.oracle.attention_cases import AttentionCase
 from recurra._tools.oracle.decoder_cases import DecoderCase
 from recurra._tools.oracle.option_cases import OptionCase
 from recurra._tools.oracle.recurrence_cases import Case
+from recurra.kernels.common import defaults
 
 pytest.importorskip("triton")
 
@@ -26,7 +26,7 @@ def with_entry(name, settings, architecture="sm_90"):
 
 
 def test_the_file_is_as_it_would_be_written():
-    path = Path(defaults.__file__).with_name("defaults.json")
+    path = Path(defaults.__file__).parents[1] / "defaults.json"
     assert path.read_text() == defaults.as_text(defaults.read(path))
 
 

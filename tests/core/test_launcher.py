@@ -21,10 +21,10 @@ pytest.importorskip("triton")
 
 import triton
 import triton.language as tl
-from recurra.kernels.common import launch
-from recurra.kernels.common.arguments import each_step, slot
 
 from recurra._core import launcher
+from recurra.kernels.common import launch
+from recurra.kernels.common.arguments import each_step, slot
 
 pytestmark = pytest.mark.gpu
 

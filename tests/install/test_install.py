@@ -4,6 +4,7 @@ The wheel that is built here stays in dist/.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -32,9 +33,9 @@ assert_type(lstm.forward(x, lengths=[5, 2])[0], torch.Tensor)
 assert_type(recurra.functional.dot_attention(x, x, x)[0], torch.Tensor)
 recurra.nn.LSTM(3, 4, zoneout="much")  # type: ignore[arg-type]
 """
-# For a quick build: it does not optimise, and names no architecture, so only the baseline is built.
+# For a quick build: it does not optimise, and knows no AVX2, so only the baseline is built.
 QUICK_COMPILER = """#!/bin/sh
-if [ "$1" = -dumpmachine ]; then echo generic; else exec c++ "$@" -O0; fi
+case "$*" in *-mavx2*) exit 1 ;; *) exec c++ "$@" -O0 ;; esac
 """
 
 
@@ -45,6 +46,11 @@ def run(*command, cwd, **variables):
     return done
 
 
+def only_from(site):
+    """With -S, the checkout's own editable install cannot stand in for this one."""
+    return os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+
+
 def install_and_use(folder, *source, **variables):
     site = folder / "site"
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-cache-dir", "--target", site]
@@ -52,9 +58,7 @@ def install_and_use(folder, *source, **variables):
     assert (site / "bin" / "recurra").exists() and (site / "recurra" / "py.typed").exists()
     assert (site / "recurra" / "kernels" / "defaults.json").exists()
     assert not (site / "kernels").exists()
-    # Without `site`, the checkout's own editable install cannot stand in for this one.
-    path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
-    return run(sys.executable, "-S", "-c", USE, site, cwd=folder, PYTHONPATH=path)
+    return run(sys.executable, "-S", "-c", USE, site, cwd=folder, PYTHONPATH=only_from(site))
 
 
 @pytest.fixture
@@ -78,14 +82,19 @@ def quickly(tmp_path):
     return {"CXX": str(compiler), "NVCC": ""}
 
 
-def test_a_wheel_built_offline_without_isolation(tmp_path):
-    """In place, where most of it has been compiled."""
-    for stale in (ROOT / "dist", *ROOT.glob("build/lib.*")):
-        shutil.rmtree(stale, ignore_errors=True)
-    flags = ["--no-build-isolation", "--no-index", "--no-deps", "--wheel-dir", "dist"]
-    run(sys.executable, "-m", "pip", "wheel", *flags, ".", cwd=ROOT)
+def test_the_manylinux_wheel(tmp_path):
+    """It is built offline and in place, where most of it has been compiled."""
+    run("make", "wheel", f"VENV={sys.prefix}", cwd=ROOT)
     (wheel,) = ROOT.glob("dist/*.whl")
+    assert "manylinux" in wheel.name
     assert "cpu kernel" in install_and_use(tmp_path, wheel).stdout
+    assert list(tmp_path.glob("site/*.dist-info/**/dlpack/LICENSE"))
+
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    no_compiler = {"PATH": str(tmp_path), "CXX": "", "PYTHONPATH": only_from(tmp_path / "site")}
+    done = run(sys.executable, "-S", "-c", example, cwd=tmp_path, **no_compiler)
+    assert "cpu kernel" in done.stdout and not done.stderr
+
     assert list(tmp_path.glob("site/recurra/_core/_driver*"))
     assert list(tmp_path.glob("site/recurra/_core/_cuda*")) or not shutil.which("nvcc")
 

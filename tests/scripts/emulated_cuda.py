@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from support import assert_identical, leaves, map_tensors, outcome, pair, relaid
 
 import recurra
-from recurra._core import dispatch, plans, routing
+from recurra._core import cuda_extension, dispatch, plans, routing
 from recurra._core.caches import forget_plans
 from recurra._recurrence import cuda
 from recurra._recurrence.config import GRU, LSTM, RNNConfig
@@ -273,7 +273,7 @@ def any_length():
         ours(x[:1], state)  # so that the plans are searched
     exported = torch.export.export(ours, (x, state), dynamic_shapes=(length, None)).module()
     compiled = torch.compile(ours, backend="aot_eager", dynamic=True, fullgraph=True)
-    extension = cuda.load()[0]
+    extension = cuda_extension.load()[0]
     with (
         recurra.backend("cuda"),
         mock.patch.object(extension, "step", wraps=extension.step) as step,

@@ -71,7 +71,7 @@ def test_bench_takes_names_in_any_case_and_short(capsys):
     (row,) = report["rows"]
     assert (report["dtype"], row["layer"], row["mode"]) == ("bfloat16", "LSTMCell 3>4", "infer")
     assert report["medians"]["infer"]["torch"] == row["ms"]["torch"] / row["ms"]["recurra"]
-    for name, first in [("VAD_step", "vad-step"), ("gru", "denoise"), ("Decoder", "bahdanau")]:
+    for name, first in [("VAD_step", "vad-step"), ("gru", "denoise"), ("Mix", "transparent")]:
         assert main(["bench", "--list", name]) == 0
         assert capsys.readouterr().out.splitlines()[2].startswith(first)
 

@@ -7,14 +7,17 @@ import torch
 
 pytest.importorskip("triton")
 
+import gpu_headline as headline
+import gpu_peers
+import gpu_sweep as sweep
+
+from recurra._tools.benchmarks import timing
+from recurra._tools.benchmarks.recurrence import RecurrentRow
+from recurra._tools.oracle.results import leaves
 from recurra.kernels.common import defaults, launch
 from recurra.kernels.common.cards import typical_card
 from recurra.kernels.recurrence import launchers as recurrence
 from recurra.kernels.recurrence import plans
-
-from recurra._tools.benchmarks import headline, sweep, timing
-from recurra._tools.benchmarks.recurrence import RecurrentRow
-from recurra._tools.oracle.results import leaves
 
 CPU = torch.device("cpu")
 GRU = RecurrentRow("", "", "GRU", 3, 9, 3, 2, train=True)
@@ -111,5 +114,5 @@ def test_each_entry_of_the_sweep_applies_to_its_rows(interpreter, monkeypatch):
                 launch._collecting(),
                 torch.set_grad_enabled(row.train),
             ):
-                workload.named(f"triton:{own.strategy}").call()
+                gpu_peers.contender(workload, f"triton:{own.strategy}").call()
             assert any(words >= set(own.entry.split()) for words in asked), own.entry

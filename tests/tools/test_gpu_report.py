@@ -17,7 +17,6 @@ BENCHMARKS = TESTS.parent / "benchmarks"
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
     import gpu_report
 
     return gpu_report

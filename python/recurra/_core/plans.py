@@ -24,7 +24,7 @@ from recurra._core.routing import Route
 _routes: dict[Hashable, Route] = caches.new_table()
 
 
-def _key(call: Call, arguments: Tensors) -> Hashable:
+def _key(call: Call, arguments: Tensors) -> tuple[object, ...] | None:
     """None for a call that something watches or records, or whose tensors are not plain ones."""
     settings = routing.settings()
     if settings.observer or not is_plain_eager():

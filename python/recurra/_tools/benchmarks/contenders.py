@@ -8,12 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from recurra._core import routing
 from recurra._tools.oracle.results import leaves
 
 RECURRA, TORCH, COMPILED, ONNX_RUNTIME = "recurra", "torch", "compiled", "onnxruntime"
-# recurra without its choice of kernel: on Triton, or with "BACKEND:NAME" on one strategy.
-TRITON, CUDA = "triton", "cuda"
 # Not a peer, but a measure of the memory's speed: it copies as many bytes as recurra must move.
 COPY = "copy"
 # Nor is this: recurra without the row's option, or packed where the row has lengths.
@@ -89,10 +86,6 @@ class Workload:
         """Of the contenders that can run the row here."""
         raise NotImplementedError
 
-    def more_names(self) -> list[str]:
-        """Of further ones, for a full report on a GPU. Their failure is not the row's."""
-        return [TRITON]
-
     def contender(self, name: str) -> Contender:
         """Call it with gradients enabled only if the row trains."""
         raise NotImplementedError
@@ -112,19 +105,6 @@ class Workload:
             return outputs[0].detach(), *torch.autograd.grad(outputs, wanted, incoming)
 
         return Contender(train)
-
-    def named(self, name: str) -> Contender:
-        """`contender`, for any of `names` and `more_names`."""
-        backend, _, strategy = name.partition(":")
-        if backend not in (TRITON, CUDA):
-            return self.contender(name)
-        own = self.contender(RECURRA)
-
-        def forced() -> Any:
-            with routing.strategy(strategy):
-                return own.call()
-
-        return own._replace(call=forced)
 
     def check(self, contenders: Mapping[str, Contender]) -> None:
         expected = contenders[TORCH].results(contenders[TORCH].call())

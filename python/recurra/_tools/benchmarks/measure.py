@@ -40,11 +40,11 @@ def measure(
     seconds: float,
     weigh: bool,
     compile: bool,
-    full: bool = False,
+    more: Any = None,
 ) -> dict[str, Any]:
     """A row that cannot run, or whose contenders disagree, has an "error" and no times.
 
-    `full` adds each Triton strategy and the rarer peers; those that fail are listed in "failed".
+    `more` gives further contenders, for the GPU report.
     """
     entry = labels(row)
     try:
@@ -55,14 +55,7 @@ def measure(
             with noting_route(entry):
                 contenders[RECURRA].call()
             workload.check(contenders)
-            for name in workload.more_names() if full else ():
-                try:
-                    more = {name: workload.named(name)}
-                    known = {own: contenders[own] for own in (TORCH,) if own in contenders}
-                    workload.check(known | more if known else {RECURRA: more[name]})
-                    contenders |= more
-                except Exception as error:  # a compiler or another package may fail in any way
-                    entry.setdefault("failed", {})[name] = f"{type(error).__name__}: {error}"[-500:]
+            contenders |= more(workload, contenders, entry) if more else {}
             entry["ms"] = timing.milliseconds(contenders, device, seconds)
         if weigh:
             entry["peak_mb"] = {

@@ -95,9 +95,6 @@ class _Workload(RecurrentWorkload):
         loop = bool(self.row.settings())
         return [RECURRA, TORCH, COMPILED] if loop else [RECURRA, TORCH, PLAIN]
 
-    def more_names(self) -> list[str]:
-        return self.strategies()
-
     def _stock(self) -> torch.nn.Module:
         stock = self.row.build().to(self.device, self.dtype)
         stock.load_state_dict(self.module.state_dict())

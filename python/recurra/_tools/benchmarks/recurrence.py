@@ -12,15 +12,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import recurra
-from recurra._recurrence import cuda
 from recurra._recurrence.config import KINDS, RNNConfig
-from recurra._tools.benchmarks import gpu_peers
 from recurra._tools.benchmarks.contenders import (
-    CUDA,
     ONNX_RUNTIME,
     RECURRA,
     TORCH,
-    TRITON,
     Contender,
     Row,
     Workload,
@@ -124,23 +120,11 @@ class RecurrentWorkload(Workload):
         onnx = plain and self.device.type == "cpu" and self.dtype == torch.float32
         return [RECURRA, TORCH, *[ONNX_RUNTIME] * (onnx and has_onnx_runtime())]
 
-    def strategies(self) -> list[str]:
-        from recurra.kernels.recurrence.launchers import legal_strategies  # imports Triton
-
-        shape = (self.row.config(), self.row.batch, self.dtype, self.device)
-        names = [f"{TRITON}:{name}" for name in legal_strategies(*shape)]
-        return names + [f"{CUDA}:{cuda.strategy_of(shape[0])}"] * (not cuda.why_not(*shape, False))
-
-    def more_names(self) -> list[str]:
-        return [*self.strategies(), *gpu_peers.names(self.row, self.device)]
-
     def module_of(self, name: str) -> torch.nn.Module:
         """A shallow copy shares the parameters."""
         return recurra.convert(copy.copy(self.module)) if name == RECURRA else self.module
 
     def contender(self, name: str) -> Contender:
-        if name in gpu_peers.NAMES:
-            return gpu_peers.contender(name, self)
         if name == ONNX_RUNTIME:
             from recurra._tools.benchmarks.onnx_peer import onnx_call
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.functional import group_norm, linear
+from torch.nn.functional import linear
 
 import recurra
 from recurra._tools.oracle.problem import Problem, normal_numbers
@@ -52,7 +52,10 @@ def eager_loop(decoder: Any, inputs: Tensor, memory: Tensor, lengths: Any, h: An
                 hs[i], cs[i] = torch.lstm_cell(x, (hs[i], cs[i]), *own)
             else:  # RNMT+'s
                 sums = linear(x, own[0], own[2]) + linear(hs[i], own[1], own[3])
-                a, f, g, o = group_norm(sums, 4, cell.norm_weight, cell.norm_bias).chunk(4, 1)
+                sums = sums.unflatten(1, (4, -1))
+                sums = sums - sums.mean(2, True)
+                sums = (sums / (sums.square().mean(2, True) + 1e-5).sqrt()).flatten(1)
+                a, f, g, o = (sums * cell.norm_weight + cell.norm_bias).chunk(4, 1)
                 cs[i] = f.sigmoid() * cs[i] + a.sigmoid() * g.tanh()
                 hs[i] = o.sigmoid() * cs[i]
             x = hs[i]

@@ -65,7 +65,8 @@ class _Plain(_WithMask):
         if self.norm == "none":
             return x
         real = x if self.mask is None else x[self.mask]
-        return (x - real.mean()) / torch.sqrt(real.var(correction=0) + 1e-13)
+        # In two passes. `var` takes one, and in float64 that is too inexact to be the truth.
+        return (x - real.mean()) / torch.sqrt((real - real.mean()).square().mean() + 1e-13)
 
     def forward(self, weights: Tensor, *layers: Tensor) -> Any:
         stack = torch.stack([self.normalised(layer) for layer in layers])

@@ -1,4 +1,4 @@
-"""Further peers of the recurrent rows on a GPU."""
+"""What the GPU report also times: each of recurra's strategies, and the rarer peers."""
 
 from __future__ import annotations
 
@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._tools.benchmarks.contenders import Contender
+from recurra._core import routing
+from recurra._recurrence import cuda
+from recurra._tools.benchmarks.contenders import RECURRA, TORCH, Contender
 from recurra._tools.oracle.results import leaves, map_tensors
+from recurra.kernels.recurrence.launchers import legal_strategies
 
 # cuDNN is at its best on one layer in float16, so a stack is also timed as such layers.
-CUDNN_HALF, FLASHRNN, TORCHRL = NAMES = ("cudnn-float16", "flashrnn", "torchrl")
+CUDNN_HALF, FLASHRNN, TORCHRL = ("cudnn-float16", "flashrnn", "torchrl")
 
 
-def names(row: Any, device: torch.device) -> list[str]:
+def rare_peers(row: Any, device: torch.device) -> list[str]:
     lstm = row.module == "LSTM" and not row.proj_size
     simple = not (row.is_cell or row.ragged or row.bidirectional or row.proj_size)
     flash = lstm and simple and row.layers == 1 and row.steps > 1 and device.type == "cuda"
@@ -89,6 +92,37 @@ def _torchrl(workload: Any) -> Contender:
     return found
 
 
-def contender(name: str, workload: Any) -> Contender:
-    """For a RecurrentWorkload."""
-    return {CUDNN_HALF: _in_half, FLASHRNN: _flashrnn, TORCHRL: _torchrl}[name](workload)
+def _names(workload: Any) -> list[str]:
+    row = workload.row
+    if row.family not in ("recurrence", "options"):
+        return ["triton"]
+    shape = (row.config(), row.batch, workload.dtype, workload.device)
+    names = [f"triton:{name}" for name in legal_strategies(*shape)]
+    names += [f"cuda:{cuda.strategy_of(shape[0])}"] * (not cuda.why_not(*shape, False))
+    return names + (rare_peers(row, workload.device) if row.family == "recurrence" else [])
+
+
+def contender(workload: Any, name: str) -> Contender:
+    """A rare peer; or recurra on "triton", or with "BACKEND:NAME" on one strategy."""
+    if peer := {CUDNN_HALF: _in_half, FLASHRNN: _flashrnn, TORCHRL: _torchrl}.get(name):
+        return peer(workload)
+    own: Contender = workload.contender(RECURRA)
+
+    def forced() -> Any:
+        with routing.strategy(name.partition(":")[2]):
+            return own.call()
+
+    return own._replace(call=forced)
+
+
+def more(workload: Any, known: dict[str, Contender], entry: dict[str, Any]) -> dict[str, Contender]:
+    """Those that agree with torch. The others' failure is noted, and is not the row's."""
+    found, stock = {}, {name: own for name, own in known.items() if name == TORCH}
+    for name in _names(workload):
+        try:
+            own = contender(workload, name)
+            workload.check(stock | {name: own} if stock else {RECURRA: own})
+            found[name] = own
+        except Exception as error:  # a compiler or another package may fail in any way
+            entry.setdefault("failed", {})[name] = f"{type(error).__name__}: {error}"[-500:]
+    return found

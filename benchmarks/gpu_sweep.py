@@ -8,13 +8,14 @@ from functools import lru_cache
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
+import gpu_peers
 import torch
+from gpu_accuracy import Standard, verdict
 from triton.errors import TritonError
 
 from recurra._tools.benchmarks import timing
-from recurra._tools.benchmarks.accuracy import Standard, verdict
 from recurra._tools.benchmarks.attention import AttentionRow
-from recurra._tools.benchmarks.contenders import TRITON, Contender, DisagreementError, Row
+from recurra._tools.benchmarks.contenders import Contender, DisagreementError, Row
 from recurra._tools.benchmarks.options import OptionRow
 from recurra._tools.benchmarks.recurrence import RecurrentRow
 from recurra.kernels.common import defaults, launch
@@ -142,7 +143,7 @@ class _Bench:
 
     def __init__(self, row: Row, device: torch.device, dtype: torch.dtype, strategy: str) -> None:
         self.row, self.workload = row, row.workload(device, dtype)
-        self.contender: Contender = self.workload.named(f"{TRITON}:{strategy}")
+        self.contender: Contender = gpu_peers.contender(self.workload, f"triton:{strategy}")
         self.standard: Standard | None = None
 
     def binaries(self) -> list[Any]:

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import gpu_peers
 import torch
+from gpu_accuracy import Standard, recast, verdict
 
 from recurra._core import cuda_extension
-from recurra._tools.benchmarks import gpu_peers, recurrence, timing
-from recurra._tools.benchmarks.accuracy import Standard, recast, verdict
+from recurra._tools.benchmarks import recurrence, timing
 from recurra._tools.benchmarks.contenders import RECURRA, TORCH, Contender, DisagreementError, Row
 from recurra._tools.benchmarks.measure import labels, noting_route
 from recurra._tools.oracle.results import leaves
@@ -50,11 +51,13 @@ def _sixteen_bit_peers(workload: Any, entry: dict[str, Any]) -> dict[str, Conten
     row, found = workload.row, {}
     if workload.dtype != torch.bfloat16 or row.is_cell:
         return {}
-    half = {gpu_peers.CUDNN_HALF} & {*gpu_peers.names(row, workload.device)}
+    half = {gpu_peers.CUDNN_HALF} & {*gpu_peers.rare_peers(row, workload.device)}
     for name in (*half, *AUTOCAST):
         try:
             peer = (
-                workload.named(name) if name in half else under_autocast(workload, AUTOCAST[name])
+                gpu_peers.contender(workload, name)
+                if name in half
+                else under_autocast(workload, AUTOCAST[name])
             )
             workload.check({TORCH: workload.contender(TORCH), name: peer})
             entry.setdefault("dtypes", {})[name] = str(leaves(peer.call())[0].dtype)[6:]
