@@ -84,7 +84,8 @@ if(PART MATCHES "^(cpu|driver|cuda)$")
   add_compile_options(-O2 -DNDEBUG)
   # These passes take a third of GCC's time, and gain nothing on explicit vector code.
   set(idle -fno-code-hoisting -fno-gcse -fno-rerun-cse-after-loop -fno-schedule-insns2
-      -fno-thread-jumps -fno-tree-pre -fno-tree-vrp)
+      -fno-thread-jumps -fno-tree-pre -fno-tree-vrp -fno-ipa-icf -fno-ipa-modref -fno-ipa-vrp
+      -fno-crossjumping -fno-cse-follow-jumps -fno-tree-tail-merge -fno-tree-slp-vectorize)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
     add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${idle}>")
   endif()
