@@ -42,11 +42,12 @@ def test_the_functional_form_in_training(monkeypatch):
 @pytest.mark.filterwarnings("error:recurra")
 @pytest.mark.parametrize("how", ["exported", "compiled"])
 @each_case([*CELLS, LAYERS[1]])
+@torch._dynamo.config.patch(allow_rnn=True)
 def test_a_graph_takes_it_too(case, how, monkeypatch):
     stock, ours, arguments = pair(case)
     training = captured(ours, arguments, how)
     with monkeypatch.context() as patch:
-        patch.setattr(LayerOp, "validate", None)
+        patch.setattr(LayerOp, "parse" if case.is_cell else "validate", None)
         assert_same(outcome(training, arguments), outcome(stock, arguments))
     with torch.no_grad():
         inference = captured(ours, arguments, how)
@@ -84,3 +85,29 @@ def test_the_op_of_a_step_is_seen_and_checked():
     for index, value in [(2, 3), (3, h), (4, []), (4, 7), (6, "QRNN"), (8, True), (10, h), (13, 1)]:
         with pytest.raises((RuntimeError, ValueError)):
             op(*arguments[:index], value, *arguments[index + 1 :])
+
+
+def test_the_backward_op_of_a_step_is_checked():
+    ops, (stock, cell, (x, h)) = torch.ops.recurra, pair(Case("GRUCell"))
+    plain = (None, None, None, None, None, None, 0, 1e-5, True, 0.0)
+    layer = (x, h, None, list(cell.parameters()), None, "GRU", True, False, *plain)
+    expected = torch.autograd.grad(stock(x, h), stock.weight_hh, h)
+    with torch.no_grad():
+        reserve = ops.recurrent_layer.default(True, *layer)[-1]
+        needs = [index == 4 for index in range(12)]
+        arguments = (reserve, [None, h, None], needs, *layer)
+        backward = ops.recurrent_layer_backward.default
+        assert_same(tuple(backward(*arguments)), expected)
+        for index, value, name in [
+            (0, reserve[:, 1:], "reserve"),
+            (0, 3, "reserve"),
+            (1, [None, h[1:], None], "incoming"),
+            (1, [h], "incoming"),
+            (2, needs[1:], "needs"),
+            (2, [*needs, False], "needs"),
+            (2, [True] * 3 + needs[3:], "needs"),
+            (2, [*needs[:-1], True], "needs"),
+            (3, x[:, 1:], "input"),
+        ]:
+            with pytest.raises((RuntimeError, ValueError), match=name):
+                backward(*arguments[:index], value, *arguments[index + 1 :])

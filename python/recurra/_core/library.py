@@ -27,18 +27,18 @@ from recurra._core.routing import FAST_SETTINGS, Route, settings
 
 
 def register(
-    kind: type[Op], arguments: str, results: str, tags: Sequence[Any] = (), fast_path: Any = None
+    kind: type[Op], arguments: str, results: str, tags: Sequence[Any] = (), fast_paths: Any = ()
 ) -> None:
-    """`fast_path` takes the forward op's arguments, unchecked, and gives its results or None."""
+    """Each of `fast_paths` takes one op's arguments, unchecked, and gives its results or None."""
     forward, backward = f"recurra::{kind.NAME}", f"recurra::{kind.NAME}_backward"
     torch.library.define(forward, f"(bool save, {arguments}) -> {results}", tags=tags)
-    if fast_path:
-        wrap_call(getattr(torch.ops.recurra, kind.NAME).default, partial(_call, fast_path))
     torch.library.define(
         backward,
         f"(Tensor reserve, Tensor?[] incoming, bool[] needs, {arguments}) -> Tensor[]",
         tags=tags,
     )
+    for name, fast_path in zip((kind.NAME, f"{kind.NAME}_backward"), fast_paths, strict=False):
+        wrap_call(getattr(torch.ops.recurra, name).default, partial(_call, fast_path))
     torch.library.impl(forward, "default", partial(_forward, kind))
     torch.library.impl(forward, "Autograd", partial(_forward_with_autograd, kind))
     torch.library.impl(backward, "default", partial(_backward, kind))

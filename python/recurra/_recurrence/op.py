@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from recurra._core import library, modes
+from recurra._core import autograd, library, modes
 from recurra._core.dtypes import Tensors, compute_dtype
 from recurra._core.op import Op
 from recurra._core.profiling import named
@@ -28,6 +29,7 @@ from recurra._recurrence.config import (
 _MASKS = len(NO_MASKS)
 # The arguments of a plain cell from `bidirectional` on.
 _PLAIN_CELL = (False, None, None, None, None, *PLAIN)
+_ON_CPU = Route("cpu")
 
 
 class LayerOp(Op):
@@ -168,26 +170,50 @@ def _absent(dtype: torch.dtype) -> list[Tensor]:
         return [torch.empty(0, dtype=dtype, device="cpu") for _ in range(3)]
 
 
-def _try_step(arguments: Tensors) -> Any:
-    """A plain cell without gradients, whose step takes less time than `parse` does."""
-    if len(arguments) != 8 + len(_PLAIN_CELL):
-        return None
-    save, input, h0, c0, weights, batch_sizes, cell, bias = arguments[:8]
-    if save or batch_sizes is not None or type(input) is not Tensor or input.dim() != 2:
-        return None
+def _step_config(layer: Tensors) -> RNNConfig | None:
+    """That of a plain cell, whose step takes less time than `parse` does."""
     try:
-        if arguments[8:] != _PLAIN_CELL or (c0 is not None and cell != "LSTM"):
+        input, _, c0, weights, batch_sizes, cell, bias = layer[:7]
+        if batch_sizes is not None or (c0 is not None and cell != "LSTM"):
             return None
-        sizes = (input.shape[1], weights[1].shape[1], 0, 1)
-        fields = (KINDS[cell], *sizes, bias, False, False, True, PLAIN)
-    except (AttributeError, LookupError, RuntimeError, TypeError):
+        if layer[7:] != _PLAIN_CELL or type(input) is not Tensor or input.dim() != 2:
+            return None
+        return _plain_cell(cell, input.shape[1], weights[1].shape[1], bias)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         return None
+
+
+@lru_cache(typed=True)
+def _plain_cell(cell: str, input_size: int, hidden_size: int, bias: bool) -> RNNConfig:
+    return RNNConfig(KINDS[cell], input_size, hidden_size, bias=bias, single_step=True)
+
+
+def _try_step(arguments: Tensors) -> Any:
+    if not (config := _step_config(arguments[1:])):
+        return None
+    (save, input, h0, c0, weights), reserve = arguments[:5], None
     if torch.is_grad_enabled() and modes.needs_gradient((input, h0, c0, *weights)):
-        return None
-    if not (results := cpu.try_forward(fields, input, h0, c0, list(weights), None, None)):
+        results = not save and LayerOp(config).fast_path((input, h0, c0, *weights, *NO_MASKS))
+    else:
+        if save and cpu.is_batch(config, input):
+            reserve = autograd.signed(LayerOp(config).new_reserve((input,)), _ON_CPU)
+        results = cpu.try_forward(config, input, h0, c0, list(weights), None, reserve)
+    if not results:
         return None
     (no_output, no_c, no_reserve), (_, h, c) = _absent(input.dtype), results
-    return no_output, h, no_c if c is None else c, no_reserve
+    return no_output, h, no_c if c is None else c, no_reserve if reserve is None else reserve
+
+
+def _try_step_backward(arguments: Tensors) -> Any:
+    if torch.is_grad_enabled() or not (config := _step_config(arguments[3:])):
+        return None
+    reserve, incoming, needs, input, h0, c0, weights = arguments[:7]
+    with suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        lacking = (needs[1] and h0 is None) or (needs[2] and c0 is None) or any(needs[-_MASKS:])
+        if autograd.writer_of(reserve) is _ON_CPU and not lacking:
+            given = (input, weights, NO_MASKS, reserve, incoming, needs[:-_MASKS])
+            return [grad for grad in cpu.backward("", config, *given) if grad is not None]
+    return None
 
 
 _SCHEMA = (
@@ -197,5 +223,5 @@ _SCHEMA = (
     "float? cell_clip, float? proj_clip, int norm, float eps, bool output_tanh, float zoneout",
     "(Tensor, Tensor, Tensor, Tensor)",
 )
-library.register(LayerOp, *_SCHEMA, fast_path=_try_step)
+library.register(LayerOp, *_SCHEMA, fast_paths=(_try_step, _try_step_backward))
 library.register(PackedLayerOp, *_SCHEMA, tags=(torch.Tag.cudagraph_unsafe,))
