@@ -251,9 +251,9 @@ py::object recurrence_forward(py::handle description, py::handle input, py::hand
   return py::none();
 }
 
-bool recurrence_backward(py::handle description, py::handle input, const py::list& weights,
-                         py::handle extras, py::handle reserve, const py::list& incoming,
-                         const py::list& results) try {
+py::object recurrence_backward(py::handle description, py::handle input, const py::list& weights,
+                               py::handle extras, py::handle reserve, const py::list& incoming,
+                               const py::list& needs) try {
   const RecurrenceCall call(description, input, extras);
   require(!reserve.is_none() && !call.transposed && incoming.size() == 3);
   const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
@@ -261,25 +261,37 @@ bool recurrence_backward(py::handle description, py::handle input, const py::lis
   problem.layer = call.layer;
   problem.input = call.input;
   problem.reserve = call.reserve(reserve, false);
+  problem.grad_output = call.output(incoming[0], false);
+  problem.grad_hn = call.state(incoming[1], state, false);
+  problem.grad_cn = call.state(incoming[2], hidden, false);
   const std::vector<Weights> values = call.weights(weights);
-  const std::vector<Weights> grads = call.read_weights(
-      results, 3,
-      [&](py::handle grad, const Shape& shape) { return call.sums(grad, shape, true); });
+  require(needs.size() == 3 + weights.size());
+
+  // The reserve has the compute dtype, in which the sums over directions and tokens are taken.
+  py::list results;
+  const auto add_result = [&](py::handle needed, py::handle like, const Shape& shape) {
+    const py::object result = needed.cast<bool>() ? new_empty(like, shape) : py::none();
+    results.append(result);
+    return result;
+  };
+  const auto add_sums = [&](py::handle needed, const Shape& shape) {
+    return call.sums(add_result(needed, reserve, shape), shape, true);
+  };
+  problem.grad_input = add_sums(needs[0], call.sequence_shape(call.layer.input_size));
+  problem.grad_h0 = call.state(add_result(needs[1], input, call.state_shape(state)), state, true);
+  problem.grad_c0 = call.state(add_result(needs[2], input, call.state_shape(hidden)), hidden, true);
+  const std::vector<Weights> grads = call.read_weights(needs, 3, add_sums);
   for (Index d = 0; d < call.layer.directions; ++d) {
     problem.layer.weights[d] = values[d];
     problem.grad_weights[d] = grads[d];
   }
-  problem.grad_output = call.output(incoming[0], false);
-  problem.grad_hn = call.state(incoming[1], state, false);
-  problem.grad_cn = call.state(incoming[2], hidden, false);
-  problem.grad_input = call.sums(results[0], call.sequence_shape(call.layer.input_size), true);
-  problem.grad_h0 = call.state(results[1], state, true);
-  problem.grad_c0 = call.state(results[2], hidden, true);
-  const py::gil_scoped_release release;
-  run_backward(problem);
-  return true;
+  {
+    const py::gil_scoped_release release;
+    run_backward(problem);
+  }
+  return results;
 } catch (const Declined&) {
-  return false;
+  return py::none();
 }
 
 }  // namespace recurra

@@ -17,11 +17,11 @@ pybind11::object recurrence_forward(pybind11::handle description, pybind11::hand
                                     const pybind11::list& weights, pybind11::handle extras,
                                     pybind11::handle reserve);
 
-// `incoming` has the gradients of (output, h_n, c_n), and `results` the tensors to fill with those
-// of (input, h0, c0, *weights); any may be None. Returns whether the arguments could be taken.
-bool recurrence_backward(pybind11::handle description, pybind11::handle input,
-                         const pybind11::list& weights, pybind11::handle extras,
-                         pybind11::handle reserve, const pybind11::list& incoming,
-                         const pybind11::list& results);
+// From the gradients of (output, h_n, c_n) in `incoming`, any of which may be None, returns those
+// of (input, h0, c0, *weights) that `needs` flags; or None, as above.
+pybind11::object recurrence_backward(pybind11::handle description, pybind11::handle input,
+                                     const pybind11::list& weights, pybind11::handle extras,
+                                     pybind11::handle reserve, const pybind11::list& incoming,
+                                     const pybind11::list& needs);
 
 }  // namespace recurra

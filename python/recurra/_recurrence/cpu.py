@@ -63,17 +63,8 @@ def backward(
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
     """From the gradients of (output, h_n, c_n), the needed ones of (input, h0, c0, *weights)."""
-    batch = config.batch_size(input, masks.batch_sizes)
-    # The reserve has the compute dtype, in which the sums over directions and tokens are taken.
-    results = [
-        reserve.new_empty(input.shape) if needs[0] else None,
-        input.new_empty(config.state_shape(batch, config.state_size)) if needs[1] else None,
-        input.new_empty(config.state_shape(batch, config.hidden_size)) if needs[2] else None,
-    ]
-    for weight, needed in zip(weights, needs[3:], strict=True):
-        results.append(reserve.new_empty(weight.shape) if needed else None)
-    done = cpu.recurrence_backward(
-        config, input, list(weights), masks, reserve, list(incoming), results
+    results: list[Tensor | None] | None = cpu.recurrence_backward(
+        config, input, list(weights), masks, reserve, list(incoming), list(needs)
     ) or cpu.recurrence_backward(
         config,
         *made_readable([input]),
@@ -81,9 +72,9 @@ def backward(
         tuple(_dense(masks)),
         *_dense([reserve]),
         list(made_readable(incoming)),
-        results,
+        list(needs),
     )
-    if not done:
+    if results is None:
         raise RuntimeError(DECLINED)
     if reserve.dtype == input.dtype:
         return results

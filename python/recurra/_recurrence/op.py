@@ -154,7 +154,8 @@ class LayerOp(Op):
 
     def new_reserve(self, tensors: Tensors) -> Tensor:
         input: Tensor = tensors[0]
-        return input.new_empty(self.config.reserve_shape(input), dtype=compute_dtype(input.dtype))
+        shape = self.config.reserve_shape(input)  # by name, torch parses it a microsecond sooner
+        return input.new_empty(size=shape, dtype=compute_dtype(input.dtype))
 
 
 class PackedLayerOp(LayerOp):
