@@ -1,6 +1,6 @@
 // recurra._core._cuda. Every argument is checked before a pointer is used.
 //
-// `description` is a tuple with the fields of an RNNConfig. A call that cannot be taken as it is gives
+// `config` is a tuple with the fields of an RNNConfig. A call that cannot be taken as it is gives
 // None or false, and launches nothing.
 #include <vector>
 
@@ -17,7 +17,7 @@ constexpr Index kMostSequences = 65535;
 
 class Call {
  public:
-  Call(const Description& given, Dtype dtype, int device) : device_(device), bias_(given.bias) {
+  Call(const RNNConfig& given, Dtype dtype, int device) : device_(device), bias_(given.bias) {
     const Layer& layer = given.layer;
     require(layer.cell == CellKind::kLstm || layer.cell == CellKind::kGru);
     require(dtype != Dtype::kFloat64);
@@ -103,7 +103,7 @@ void run(Kernel kernel, const std::vector<Job>& jobs, Queue queue) {
 // or (B, 1), before the width. An unbatched call has no B.
 class Layout {
  public:
-  Layout(const Description& given, const Tensor& x) : is_cell_(given.single_step), input_(x.shape) {
+  Layout(const RNNConfig& given, const Tensor& x) : is_cell_(given.single_step), input_(x.shape) {
     const int leading = x.shape.rank - 1, batch_axis = is_cell_ || given.batch_first ? 0 : 1;
     batched_ = leading == (is_cell_ ? 1 : 2);
     require(batched_ || leading == (is_cell_ ? 0 : 1));
@@ -139,11 +139,11 @@ class Layout {
 
 // One step of a cell or of a whole stack of layers, with a launch for each layer. Gives
 // (output, h_n, c_n), which share no memory; a cell has no output. Only one layer has a `reserve`.
-py::object step(py::handle description, py::handle input, py::handle h0, py::handle c0,
+py::object step(py::handle config, py::handle input, py::handle h0, py::handle c0,
                 py::handle weights, py::handle reset, py::handle reserve,
                 std::uintptr_t stream) try {
   const Tensor x = read_floats(input);
-  const Description given = read_description(description);
+  const RNNConfig given = read_config(config);
   const Layout layout(given, x);
   Call call(given, x.dtype, x.device);
   Job& job = call.job;
@@ -186,12 +186,12 @@ py::object step(py::handle description, py::handle input, py::handle h0, py::han
 
 // For one time-major layer, a cluster's pass or, if `cell`, a step's backward pass. `buffers` is
 // that of _recurrence/cuda.py, whose offsets are trusted.
-bool walk(py::handle description, bool cell, bool backward, Index steps, Index batch, Index tokens,
+bool walk(py::handle config, bool cell, bool backward, Index steps, Index batch, Index tokens,
           py::handle weights, py::handle buffers, std::uintptr_t stream) try {
   Fields given(buffers, 12);
   const py::handle x_gates = given.object();
   const Tensor like = read_floats(x_gates);
-  const Description layer = read_description(description);
+  const RNNConfig layer = read_config(config);
   require(layer.layers == 1 && !layer.batch_first && (cell || !layer.single_step));
   Call call(layer, like.dtype, like.device);
   Job& job = call.job;
@@ -227,8 +227,8 @@ bool walk(py::handle description, bool cell, bool backward, Index steps, Index b
 }
 
 // Whether both passes can run on the device, with numbers of this many bytes.
-bool covers(py::handle description, int itemsize, int device) try {
-  const Description given = read_description(description);
+bool covers(py::handle config, int itemsize, int device) try {
+  const RNNConfig given = read_config(config);
   Call call(given,
             itemsize == 8   ? Dtype::kFloat64
             : itemsize == 4 ? Dtype::kFloat32

@@ -56,16 +56,16 @@ inline void read_options(pybind11::handle options, Layer& layer) {
                    zoneout};
 }
 
-// An RNNConfig of recurra/_recurrence/config.py. Its layer has no dtype, timeline or tensors yet.
-struct Description {
+// As in recurra/_recurrence/config.py. Its layer has no dtype, timeline or tensors yet.
+struct RNNConfig {
   Layer layer;
   Index layers;
   bool bias, batch_first, single_step;
 };
 
-inline Description read_description(pybind11::handle tuple) {
+inline RNNConfig read_config(pybind11::handle tuple) {
   Fields fields(tuple, 10);
-  Description d;
+  RNNConfig d;
   Layer& layer = d.layer;
   const Index cell = fields.integer();
   require(cell >= 0 && cell <= static_cast<int>(CellKind::kRnnRelu));

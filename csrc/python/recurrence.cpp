@@ -28,20 +28,19 @@ struct Axes {
   }
 };
 
-// The sizes of a call, worked out from its description and input, and readers that hold every
+// The sizes of a call, worked out from its config and input, and readers that hold every
 // other tensor to them.
 class RecurrenceCall {
  public:
-  RecurrenceCall(py::handle description, py::handle input_object, py::handle extras) {
-    const Description given = read_description(description);
+  RecurrenceCall(py::handle config, py::handle input_object, py::handle masks) {
+    const RNNConfig given = read_config(config);
     const bool single_step = given.single_step;
     layer = given.layer, layers = given.layers, bias_ = given.bias;
-    require(extras.is_none() ||
-            (PyTuple_Check(extras.ptr()) && PyTuple_GET_SIZE(extras.ptr()) == 5));
-    const auto extra = [&](int index) {
-      return extras.is_none() ? extras : py::handle(PyTuple_GET_ITEM(extras.ptr(), index));
+    require(masks.is_none() || (PyTuple_Check(masks.ptr()) && PyTuple_GET_SIZE(masks.ptr()) == 5));
+    const auto mask = [&](int index) {
+      return masks.is_none() ? masks : py::handle(PyTuple_GET_ITEM(masks.ptr(), index));
     };
-    const py::handle batch_sizes = extra(0);
+    const py::handle batch_sizes = mask(0);
     require(!single_step || batch_sizes.is_none());
 
     Tensor x = read_floats(input_object);
@@ -67,10 +66,10 @@ class RecurrenceCall {
     batch_ = layer.time.batch;
     packed_ = !batch_sizes.is_none();
     input = sequence_view(x);
-    if (!extra(1).is_none()) read_lengths(extra(1));
-    if (!extra(2).is_none()) read_reset(extra(2));
-    if (!extra(3).is_none()) read_dropout(extra(3));
-    if (!extra(4).is_none()) read_zoneout(extra(4));
+    if (!mask(1).is_none()) read_lengths(mask(1));
+    if (!mask(2).is_none()) read_reset(mask(2));
+    if (!mask(3).is_none()) read_dropout(mask(3));
+    if (!mask(4).is_none()) read_zoneout(mask(4));
   }
 
   RecurrenceCall(const RecurrenceCall&) = delete;
@@ -220,10 +219,9 @@ class RecurrenceCall {
 
 }  // namespace
 
-py::object recurrence_forward(py::handle description, py::handle input, py::handle h0,
-                              py::handle c0, const py::list& weights, py::handle extras,
-                              py::handle reserve) try {
-  const RecurrenceCall call(description, input, extras);
+py::object recurrence_forward(py::handle config, py::handle input, py::handle h0, py::handle c0,
+                              const py::list& weights, py::handle masks, py::handle reserve) try {
+  const RecurrenceCall call(config, input, masks);
   const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
   const bool has_c = shape_of(call.layer.cell).has_c;
   const py::tuple alive(weights);  // another thread may edit the list while the GIL is released
@@ -251,10 +249,10 @@ py::object recurrence_forward(py::handle description, py::handle input, py::hand
   return py::none();
 }
 
-py::object recurrence_backward(py::handle description, py::handle input, const py::list& weights,
-                               py::handle extras, py::handle reserve, const py::list& incoming,
+py::object recurrence_backward(py::handle config, py::handle input, const py::list& weights,
+                               py::handle masks, py::handle reserve, const py::list& incoming,
                                const py::list& needs) try {
-  const RecurrenceCall call(description, input, extras);
+  const RecurrenceCall call(config, input, masks);
   require(!reserve.is_none() && !call.transposed && incoming.size() == 3);
   const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
   Backward problem;

@@ -7,20 +7,20 @@
 
 namespace recurra {
 
-// `description` is a tuple with the fields of an RNNConfig (see _recurrence/config.py).
+// `config` is a tuple with the fields of an RNNConfig (see _recurrence/config.py).
 
 // Returns (output, h_n, c_n), or None if an argument cannot be taken as it is. `reserve` is None or
-// a tensor to fill for the backward pass of a single layer. `extras` is None, or
+// a tensor to fill for the backward pass of a single layer. `masks` is None, or
 // (batch_sizes, lengths, reset, dropout_mask, zoneout_mask); the last two need a single layer.
-pybind11::object recurrence_forward(pybind11::handle description, pybind11::handle input,
+pybind11::object recurrence_forward(pybind11::handle config, pybind11::handle input,
                                     pybind11::handle h0, pybind11::handle c0,
-                                    const pybind11::list& weights, pybind11::handle extras,
+                                    const pybind11::list& weights, pybind11::handle masks,
                                     pybind11::handle reserve);
 
 // From the gradients of (output, h_n, c_n) in `incoming`, any of which may be None, returns those
 // of (input, h0, c0, *weights) that `needs` flags; or None, as above.
-pybind11::object recurrence_backward(pybind11::handle description, pybind11::handle input,
-                                     const pybind11::list& weights, pybind11::handle extras,
+pybind11::object recurrence_backward(pybind11::handle config, pybind11::handle input,
+                                     const pybind11::list& weights, pybind11::handle masks,
                                      pybind11::handle reserve, const pybind11::list& incoming,
                                      const pybind11::list& needs);
 

@@ -177,7 +177,7 @@ def autotune(
     if config.options != PLAIN:
         config = config._replace(options=typical(config.options))
     batch, device = bucket(config.batch_size(input, masks.batch_sizes)), input.device
-    given = tuple([extra is not None for extra in masks])
+    given = tuple([mask is not None for mask in masks])
     one_step = (
         not config.single_step
         and cuda.is_one_step(config, input, masks)

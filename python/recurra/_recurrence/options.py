@@ -34,7 +34,7 @@ def draw_flags(shape: Sequence[int], p: float, device: torch.device) -> Tensor:
 
 
 class MaskRequest(NamedTuple):
-    """What a call asks for that its description does not say."""
+    """What a call asks for that its config does not say."""
 
     lengths: Any = None
     reset: Any = None
