@@ -104,6 +104,7 @@ def test_every_kernel_is_reached_through_the_dispatcher(name, exported, monkeypa
         raise InterruptedError
 
     monkeypatch.setattr("recurra._core.dispatch.FAST_SETTINGS", ())
+    monkeypatch.setattr("recurra._core.library.FAST_SETTINGS", ())
     monkeypatch.setattr(Op, "backend", staticmethod(watched))
     with routing.backend("cpu"), pytest.raises(InterruptedError):
         model(*arguments)

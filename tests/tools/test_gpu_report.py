@@ -34,7 +34,7 @@ def test_a_rehearsal(tmp_path):
         parts, "passed"
     )
     assert report["builds"]["driver"]["status"] == report["builds"]["cpu"]["status"] == "passed"
-    assert list(tmp_path.glob("site/recurra/kernels/_driver*.so"))
+    assert list(tmp_path.glob("site/recurra/_core/_driver*.so"))
     assert report["parts"]["tests"]["passed"] == 1
 
     (headline,) = report["headline"].values()
