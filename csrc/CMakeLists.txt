@@ -82,10 +82,10 @@ endfunction()
 
 if(PART MATCHES "^(cpu|driver|cuda)$")
   add_compile_options(-O2 -DNDEBUG)
-  # These passes take a third of GCC's time, and gain nothing on explicit vector code.
-  set(idle -fno-code-hoisting -fno-gcse -fno-rerun-cse-after-loop -fno-schedule-insns2
-      -fno-thread-jumps -fno-tree-pre -fno-tree-vrp -fno-ipa-icf -fno-ipa-modref -fno-ipa-vrp
-      -fno-crossjumping -fno-cse-follow-jumps -fno-tree-tail-merge -fno-tree-slp-vectorize)
+  # These passes take a quarter of GCC's time, and gain nothing on explicit vector code.
+  set(idle -fno-code-hoisting -fno-gcse -fno-rerun-cse-after-loop -fno-tree-pre -fno-tree-vrp
+      -fno-ipa-icf -fno-ipa-modref -fno-ipa-vrp -fno-crossjumping -fno-cse-follow-jumps
+      -fno-tree-tail-merge -fno-tree-slp-vectorize)
   # Collecting GCC's garbage less often saves a little more, for about 400 MB in each job.
   list(APPEND idle --param=ggc-min-heapsize=400000 --param=ggc-min-expand=400)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)

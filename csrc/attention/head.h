@@ -109,11 +109,13 @@ class Head {
 };
 
 // `count` zeros, at the start of a result's row.
-inline void clear(Row row, Index count) { std::memset(row.data, 0, count * size_of(row.dtype)); }
+inline void clear(const Row& row, Index count) {
+  std::memset(row.data, 0, count * size_of(row.dtype));
+}
 
 // A result's row of `count` columns: `from` on `keys`, and zeros elsewhere.
 template <class T>
-void store_within(Row row, Index count, Range keys, const T* from) {
+void store_within(const Row& row, Index count, Range keys, const T* from) {
   clear(row, keys.begin);
   store_row(row.from(keys.begin), from, keys.size());
   clear(row.from(keys.end), count - keys.end);

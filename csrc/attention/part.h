@@ -143,7 +143,7 @@ class Part {
   // The softmax turns an error in a sum into a relative one, so long sums go in short pieces.
   static constexpr Index kSumDepth = 128;
 
-  static void load_if(bool wanted, T* to, Row from, Index width) {
+  static void load_if(bool wanted, T* to, const Row& from, Index width) {
     wanted ? load_row(to, from, width) : zero_row(to, width);
   }
 

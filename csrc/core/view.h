@@ -39,7 +39,8 @@ constexpr Range share(Index total, Index part, Index parts, Index grain = 1) {
           smaller(total, grains * (part + 1) / parts * grain)};
 }
 
-// A strided run of numbers.
+// A strided run of numbers. Pass it by reference: copying it through the stack makes each call
+// wait for the cache misses of the one before.
 struct Row {
   char* data;
   Dtype dtype;

@@ -59,12 +59,12 @@ class Sums {
   }
 
   // A result of the compute dtype is written as it is computed, unless there is `more` to do.
-  void aim(Index j, Row result, bool more) const {
+  void aim(Index j, const Row& result, bool more) const {
     ends[j] =
         size_of(result.dtype) == sizeof(T) && !more ? reinterpret_cast<T*>(result.data) : rows[j];
   }
 
-  void finish(Index j, Row result, Index count) const {
+  void finish(Index j, const Row& result, Index count) const {
     if (ends[j] == rows[j]) store_row(result, rows[j], count);
   }
 

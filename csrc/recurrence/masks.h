@@ -51,7 +51,7 @@ class Shares {
 
 // `from` need not have room for a whole vector.
 template <class T>
-void multiply_row(T* to, const T* from, Row factors, Index count) {
+void multiply_row(T* to, const T* from, const Row& factors, Index count) {
   read_row<T>(factors, count, [&](Index at, Vec<T> factor, Index lanes) RECURRA_INLINE_LAMBDA {
     store(to + at, load(from + at, lanes) * factor);
   });

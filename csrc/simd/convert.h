@@ -149,12 +149,12 @@ Row as_row(const T* data) {
 
 // These three write whole vectors: `to` needs room for `count` rounded up to one.
 template <class T>
-void load_row(T* to, Row from, Index count) {
+void load_row(T* to, const Row& from, Index count) {
   read_row<T>(from, count, [&](Index at, Vec<T> v, Index) { store(to + at, v); });
 }
 
 template <class T>
-void add_row(T* to, Row from, Index count) {
+void add_row(T* to, const Row& from, Index count) {
   read_row<T>(from, count, [&](Index at, Vec<T> v, Index) { store(to + at, load(to + at) + v); });
 }
 
@@ -172,7 +172,7 @@ void load_or_zero(T* to, const View& from, Index outer, Index row, Range columns
 
 // `to` is contiguous; `from` is read in whole vectors.
 template <class T>
-void store_row(Row to, const T* from, Index count) {
+void store_row(const Row& to, const T* from, Index count) {
   with_stored<T>(to.data, to.dtype, [&](auto* stored) {
     for_vectors<T>(count, [&](Index at, Index lanes) RECURRA_INLINE_LAMBDA {
       store_as<T>(stored + at, load(from + at), lanes);

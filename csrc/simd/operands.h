@@ -98,7 +98,7 @@ struct Right {
     read_row<T>(from.from(range.begin), range.size(), set);
   }
 
-  void set_row(Index row, Row from) const { set_row(row, from, {0, columns}); }
+  void set_row(Index row, const Row& from) const { set_row(row, from, {0, columns}); }
 };
 
 }  // namespace recurra::RECURRA_ISA
