@@ -82,7 +82,7 @@ endfunction()
 
 if(PART MATCHES "^(cpu|driver|cuda)$")
   add_compile_options(-O2 -DNDEBUG)
-  # These passes take a quarter of GCC's time, and gain nothing on explicit vector code.
+  # These passes take a fifth of GCC's time, and gain nothing on explicit vector code.
   set(idle -fno-code-hoisting -fno-gcse -fno-rerun-cse-after-loop -fno-tree-pre -fno-tree-vrp
       -fno-ipa-icf -fno-ipa-modref -fno-ipa-vrp -fno-crossjumping -fno-cse-follow-jumps
       -fno-tree-tail-merge -fno-tree-slp-vectorize)
