@@ -33,8 +33,11 @@ test-slow: build
 
 # Without their own requirements, these leave torch as it is.
 test-models: build
-	$(BIN)/pip install --quiet sb3-contrib transformers
-	$(BIN)/pip install --quiet --no-deps openunmix resemblyzer torchaudio
+	$(BIN)/pip install --quiet accelerate einops hyperpyyaml ncps nirtorch opacus \
+		pytorch-forecasting sb3-contrib snntorch soundfile thop torch-pruning torchrl transformers \
+		unfoldNd
+	$(BIN)/pip install --quiet --no-deps backpack-for-pytorch norse openunmix resemblyzer \
+		silero-vad speechbrain torchaudio
 	$(BIN)/pytest -q --confcutdir tests/models tests/models $(ARGS)
 
 # With the torch that $(PYTHON) has: it sets up nothing, and needs no network.
@@ -70,9 +73,11 @@ example: build
 	$(BIN)/python examples/layer_probe.py --plot build/layer-weights.png
 	$(BIN)/python examples/translate.py
 	$(BIN)/python examples/elmo.py
+	$(BIN)/python examples/own_cell.py
 
 # Measures again what docs/benchmarks.md and the README show.
 figures: build
+	$(BIN)/pip install --quiet jax
 	$(BIN)/recurra bench --device cpu --seconds 6 --memory --compile \
 		--json benchmarks/results/cpu.json --chart docs/speed-up.png
 

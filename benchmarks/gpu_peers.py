@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recurra._cell import gpu as cell_gpu
 from recurra._core import routing
 from recurra._recurrence import cuda
 from recurra._tools.benchmarks.contenders import RECURRA, TORCH, Contender
@@ -94,6 +95,9 @@ def _torchrl(workload: Any) -> Contender:
 
 def _names(workload: Any) -> list[str]:
     row = workload.row
+    if row.family == "cells":
+        described = (row.case().program(), row.batch, workload.dtype, workload.device)
+        return [f"triton:{name}" for name in cell_gpu.legal_strategies(*described)]
     if row.family not in ("recurrence", "options"):
         return ["triton"]
     shape = (row.config(), row.batch, workload.dtype, workload.device)

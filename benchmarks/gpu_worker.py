@@ -26,6 +26,7 @@ from recurra._tools.benchmarks.rows import ROWS
 from recurra._tools.machine import describe_machine
 from recurra._tools.oracle import cuda_cases
 from recurra._tools.oracle.attention_cases import AttentionCase
+from recurra._tools.oracle.cell_cases import CellCase
 from recurra._tools.oracle.compare import without_tf32
 from recurra._tools.oracle.decoder_cases import DecoderCase
 from recurra._tools.oracle.mix_cases import MixCase
@@ -165,8 +166,12 @@ def conclude(report: str, path: str) -> None:
 def exercise() -> None:
     """Each kernel once, on sizes that end inside a tile. The tests compile the same ones."""
     recurrent = Case("LSTM", 3, 19, bidirectional=True, lengths=(2, 4, 1))
-    work = [(recurrent, name) for name in ("resident", "cooperative", "stepwise")]
+    work: list[tuple[Any, str]] = [
+        (recurrent, name) for name in ("resident", "cooperative", "stepwise")
+    ]
     work += [(CASES[0], "cooperative"), (CASES[1], "stepwise")]
+    work += [(CellCase("PlainLSTM", 3, 19), name) for name in ("resident", "cooperative")]
+    work += [(CellCase(cell), "stepwise") for cell in ("DreamerGRU", "SLSTM")]
     covered = cuda_cases.cases_for(DEVICE)
     work += [(own, "cell") for own in cuda_cases.CELLS[:1] if own in covered]
     work += [(own, "cluster") for own in cuda_cases.LAYERS[1:3] if own in covered]

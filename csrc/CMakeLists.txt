@@ -61,8 +61,9 @@ endfunction()
 function(add_kernels wide with_bfloat16)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  target_sources(part PRIVATE dispatch.cpp attention/plan.cpp core/scratch.cpp core/threads.cpp
-                 recurrence/padding.cpp recurrence/plan.cpp recurrence/stack.cpp)
+  target_sources(part PRIVATE dispatch.cpp attention/plan.cpp cell/code.cpp cell/plan.cpp
+                 core/scratch.cpp core/threads.cpp recurrence/padding.cpp recurrence/plan.cpp
+                 recurrence/stack.cpp)
   add_instruction_set(baseline BASELINE)
   if(wide)
     add_instruction_set(wide WIDE -DRECURRA_WIDE)

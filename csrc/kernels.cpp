@@ -2,6 +2,8 @@
 #include "kernels.h"
 
 #include "attention/run.h"
+#include "cell/loop.h"
+#include "cell/products.h"
 #include "decoder/backward.h"
 #include "decoder/forward.h"
 #include "mix/backward.h"
@@ -27,6 +29,12 @@ void decode(const Problem& problem) {
   Loop<float>(problem).run();
 }
 
+template <template <class> class Loop, class Problem>
+void run_cell(const Problem& problem) {
+  if (problem.dtype == Dtype::kFloat64) return Loop<double>(problem).run();
+  Loop<float>(problem).run();
+}
+
 template <auto Single, auto Double, class Problem>
 void by_dtype(const Problem& problem) {
   problem.dtype == Dtype::kFloat64 ? Double(problem) : Single(problem);
@@ -43,6 +51,9 @@ constexpr Kernels table() {
   all.decoder_backward = decode<DecoderBackwardLoop>;
   all.mix_forward = by_dtype<mix_forward<float>, mix_forward<double>>;
   all.mix_backward = by_dtype<mix_backward<float>, mix_backward<double>>;
+  all.scan = run_cell<ScanLoop, Scan>;
+  all.project = by_dtype<project<float>, project<double>>;
+  all.weight_gradient = run_cell<WeightGradient, TokenProduct>;
 #endif
   return all;
 }

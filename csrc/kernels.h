@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "attention/problem.h"
+#include "cell/problem.h"
 #include "decoder/problem.h"
 #include "mix/problem.h"
 #include "recurrence/problem.h"
@@ -20,6 +21,9 @@ struct Kernels {
   void (*decoder_backward)(const DecoderBackward&);
   void (*mix_forward)(const MixForward&);
   void (*mix_backward)(const MixBackward&);
+  void (*scan)(const Scan&);
+  void (*project)(const TokenProduct&);
+  void (*weight_gradient)(const TokenProduct&);
 };
 
 // The instruction sets that this CPU runs, slowest first.

@@ -144,3 +144,17 @@ def test_dropout_draws_the_masks_that_stock_torch_draws(target, monkeypatch):
     with torch.no_grad():
         assert not torch.equal(ours(*arguments)[0], ours(*arguments)[0])
         assert_same(ours.eval()(*arguments), stock.eval()(*arguments))
+
+
+@pytest.mark.parametrize("gate", ["tanh", "sigmoid"])
+def test_a_saturating_gate_is_rounded_correctly(kernel, gate):
+    """Its slope is 1 - tanh^2 or s (1 - s), where an error in the last place is a large one."""
+    x = torch.linspace(5, 18, 300, device=kernel.device)[:, None]
+    if gate == "tanh":
+        x = torch.cat([x, -x]) / 2
+        found = recurra.functional.rnn_cell(x, None, x.new_ones(1, 1), x.new_zeros(1, 1))
+    else:  # with n = 0 and h = 1, a GRU gives its update gate
+        weight = x.new_tensor([[0], [1], [0]])
+        found = recurra.functional.gru_cell(x, torch.ones_like(x), weight, 0 * weight)
+    error = (found - getattr(x.double(), gate)()).abs().max()
+    assert error <= 0.6 * 2**-24

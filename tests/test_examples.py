@@ -1,4 +1,4 @@
-"""The translation trainer and the small ELMo."""
+"""The translation trainer, the small ELMo, and a cell of one's own."""
 
 import itertools
 import sys
@@ -11,8 +11,11 @@ pytest.importorskip("sacrebleu")
 sys.path.insert(0, str(TESTS.parent / "examples"))
 
 import elmo
+import own_cell
 import translate
 from translation import data, models, search, training
+
+import recurra
 
 GERMAN, ENGLISH = "ein bär läuft\nzwei\u2028bären\n", "a bear runs\ntwo bears\n"
 PAIRS = [(["ein", "bär", "läuft"], ["a", "bear", "runs"]), (["zwei", "bären"], ["two", "bears"])]
@@ -158,3 +161,27 @@ def test_the_mix_tags_better_than_the_characters():
     torch.set_num_threads(1)
     model = elmo.pretrain(60)
     assert elmo.tag(model, [0, 1, 2])[0] > elmo.tag(model, [0])[0] + 0.1
+
+
+def test_a_cell_of_ones_own_learns_as_its_loop_does():
+    with recurra.backend("cpu"):
+        looped, fused = own_cell.main(["--updates", "12"])[..., 0].unbind(1)
+    torch.testing.assert_close(fused, looped, rtol=0, atol=1e-4)
+    assert fused[-1] < fused[0] - 0.5
+
+
+def test_the_cells_text_as_people_save_it(tmp_path, capsys):
+    text, path = "zwei bären laufen\n" * 9, tmp_path / "text.txt"
+    for saved in (text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig")):
+        path.write_bytes(saved)
+        assert own_cell.read(path) == text
+    for saved in (
+        text.encode("utf-16"),
+        text.encode("latin-1"),
+        "ab".encode("utf-16-le") * 99,
+        b"",
+    ):
+        path.write_bytes(saved)
+        with pytest.raises(SystemExit):
+            own_cell.main([str(path)])
+        assert "cannot use" in capsys.readouterr().err

@@ -15,7 +15,7 @@ from recurra._core import routing
 from recurra._core.op import Op
 
 ROOT = TESTS.parent
-FAMILIES = ("recurrence", "attention", "decoder", "mix")
+FAMILIES = ("recurrence", "attention", "decoder", "mix", "cell")
 
 
 def module_name(path):
@@ -44,6 +44,7 @@ IMPORTS = {name: imported_by(name) for name in SOURCES}
 
 CORE = ["_compat", "_core"]
 OWN = {family: [f"_{family}", f"kernels.{family}", "kernels.common"] for family in FAMILIES}
+OWN["recurrence"] += OWN["cell"]
 OWN["decoder"] += OWN["recurrence"] + OWN["attention"]
 PUBLIC = [*CORE, *(f"_{family}" for family in FAMILIES)]
 # What each part may import, beside itself.

@@ -8,8 +8,12 @@ import torch
 from support import TESTS, assert_same
 from zoo import MODELS, Model, inputs
 
-OPS = ["recurrent_layer", "packed_layer", "attention", "layer_mix", "attention_decoder"]
-EXPORTED = ("options", "LSTMCell", "luong", "scalar-mix", "decoder")
+OPS = ["recurrent_layer", "packed_layer", "attention", "layer_mix", "attention_decoder", "scan"]
+# The models in each folder's program.
+EXPORTED = {
+    "0.1.0": ("options", "LSTMCell", "luong", "scalar-mix", "decoder"),
+    "cell-1": ("recurrent", "gru-norm"),
+}
 each_release = pytest.mark.parametrize(
     "folder", sorted(TESTS.glob("saved/*")), ids=lambda p: p.name
 )
@@ -19,15 +23,15 @@ def schema(name):
     return str(getattr(torch.ops.recurra, name).default._schema)
 
 
-def write(folder):
+def write(folder, names=MODELS):
     """Run it with the oldest torch, which cannot read what later ones export."""
     folder.mkdir(parents=True)
-    models, arguments = {name: Model(name) for name in MODELS}, inputs()
+    models, arguments = {name: Model(name) for name in names}, inputs()
     with torch.no_grad():
         saved = {name: (m.parts, m.state_dict(), m(*arguments)) for name, m in models.items()}
     torch.save([arguments, saved], folder / "modules.pt")
-    model = Model(*EXPORTED)
-    model.parts = torch.nn.ModuleList(models[name].parts[0] for name in EXPORTED)
+    model = Model(*EXPORTED[folder.name])
+    model.parts = torch.nn.ModuleList(models[name].parts[0] for name in EXPORTED[folder.name])
     program = torch.export.export(model, arguments)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds the writer's paths
@@ -51,7 +55,7 @@ def test_pickled_modules_and_state_dicts(folder):
 def test_an_exported_program(folder):
     arguments, saved = torch.load(folder / "modules.pt", weights_only=False)
     found = torch.export.load(folder / "program.pt2").module()(*arguments)
-    assert_same(found, [saved[name][2] for name in EXPORTED])
+    assert_same(found, [saved[name][2] for name in EXPORTED[folder.name]])
 
 
 @each_release

@@ -249,7 +249,7 @@ def test_bank_conflicts_are_counted(card, monkeypatch, stride, passes):
     assert launch.passes_by_line == {4: 4 * passes}
 
 
-@pytest.mark.parametrize("body", ["sin.approx.f32 %f1, %f1;", "add.sat.s32 %r2, %r1, %r1;"])
+@pytest.mark.parametrize("body", ["tanh.approx.f32 %f1, %f1;", "add.sat.s32 %r2, %r1, %r1;"])
 def test_unknown_ptx_is_an_error(card, monkeypatch, body):
     with pytest.raises(NotImplementedError, match=body.split()[0]):
         run_ptx(card, monkeypatch, body)

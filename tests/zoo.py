@@ -30,6 +30,18 @@ def layers(x):
     return [x, x.sin(), x * x]
 
 
+class NormedCell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gates, self.norm, self.mix = nn.Linear(10, 8), nn.LayerNorm(8), nn.Linear(4, 4)
+
+    def forward(self, x, state, scale):
+        gate, new = self.norm(self.gates(torch.cat([x, state[0]], 1))).chunk(2, 1)
+        c = state[1] * gate.sigmoid() + new * scale
+        h = self.mix(c).tanh()
+        return h, (h, c)
+
+
 EVERY_OPTION = {"proj_size": 3, "cell_clip": 0.5, "proj_clip": 0.2, "layer_norm": "joint"}
 BOTH_WAYS = {"bidirectional": True, "batch_first": True}
 # How to make the module, and how to call it.
@@ -53,6 +65,10 @@ OTHERS = {
     "gru-lengths": (lambda: GRU(6, 4, 2, **BOTH_WAYS), lambda m, x, n: m(x, lengths=n)),
     "options": (
         lambda: LSTM(6, 4, 2, zoneout=0.2, **EVERY_OPTION, **BOTH_WAYS),
+        lambda m, x, n: m(x, lengths=n, reset=x[..., 0] > 1),
+    ),
+    "gru-norm": (
+        lambda: GRU(6, 4, 2, layer_norm="per_gate", zoneout=0.2, **BOTH_WAYS),
         lambda m, x, n: m(x, lengths=n, reset=x[..., 0] > 1),
     ),
     "cell-options": (
@@ -85,6 +101,11 @@ OTHERS = {
         ),
         lambda m, x, n: m.step(x[:, 1], x, n, m.step(x[:, 0], x, n)[1]),
     ),
+    "recurrent": (
+        lambda: recurra.nn.Recurrent(NormedCell(), batch_first=True, reverse=True),
+        lambda m, x, n: m(x, state(x).unbind(), x[:, 0, :1], lengths=n, reset=x[..., 0] > 1),
+    ),
+    "recurrent-gru": (lambda: recurra.nn.Recurrent(nn.GRUCell(6, 4), batch_first=True), plain),
     "transparent": (
         lambda: recurra.nn.TransparentAttention(3, 2, do_layer_norm="token"),
         lambda m, x, _: m(layers(x)),

@@ -51,15 +51,18 @@ class BlockedForward {
 template <class T>
 struct KeySums {
   Rows<T> keys, values;
+  double* bias = nullptr;  // each takes a term from every query in turn
 
   KeySums(Scratch& scratch, const AttentionBackward& p) {
     if (p.grad_key || p.weight) keys = take_rows<T>(scratch, p.keys, p.width);
     if (p.grad_value) values = take_rows<T>(scratch, p.keys, p.value_width);
+    if (p.grad_key_bias) bias = scratch.take<double>(p.keys);
   }
 
   void clear(const Attention& p, Index k) const {
     if (keys.data) zero_row(keys[k], p.width);
     if (values.data) zero_row(values[k], p.value_width);
+    if (bias) bias[k] = 0;
   }
 
   // Writes the total of `count` parts, added in order.
@@ -74,6 +77,12 @@ struct KeySums {
     };
     store_total(head.of(p.grad_key), &KeySums::keys, p.width);
     store_total(head.of(p.grad_value), &KeySums::values, p.value_width);
+    T* row = reinterpret_cast<T*>(head.of(p.grad_key_bias).first.data);
+    for (Index k = range.begin; row && k < range.end; ++k) {
+      double total = 0;
+      for (Index i = 0; i < count; ++i) total += parts[i].bias[k];
+      row[k] = total;
+    }
   }
 };
 
@@ -90,7 +99,7 @@ class BlockedBackward {
         grads_(part_.take_block(scratch)),
         grad_context_(take_rows<T>(scratch, part_.most_rows, p.value_width)) {
     if (p.grad_query || p.weight) grad_query_ = take_rows<T>(scratch, part_.most_rows + 1, p.width);
-    if (p.grad_context && (through_score_ || p.grad_bias || p.grad_centers)) {
+    if (p.grad_context && (through_score_ || p.grad_bias || p.grad_key_bias || p.grad_centers)) {
       value_columns_ = take_rows<T>(scratch, round_up(p.value_width, kLanes<T>), p.keys);
     }
   }
@@ -121,7 +130,7 @@ class BlockedBackward {
     }
     for (Index q = block.queries.begin; q < block.queries.end; ++q) {
       softmax_.backward(head, p_, q, part_.attended(q), part_.own(weights_, block, q),
-                        part_.own(grads_, block, q));
+                        part_.own(grads_, block, q), sums.bias);
       part_.clear_others(weights_, block, q);
       part_.clear_others(grads_, block, q);
     }

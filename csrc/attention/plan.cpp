@@ -8,6 +8,8 @@ namespace {
 // Work is counted in multiply-adds. A tanh takes about this many, and so does a multiply-add that
 // waits for a cache, as those of a single query do.
 constexpr double kSlowOperation = 8;
+// What the softmax adds to each score, which is most of the work of a narrow head.
+constexpr double kSoftmax = 16;
 // About eight microseconds, several times what it costs to start a thread.
 constexpr double kOperationsPerThread = 384 << 10;
 // Each part of a head loads the keys for itself, which takes as long as a few queries.
@@ -20,7 +22,7 @@ constexpr double kBytesOfCopies = 1 << 30;
 AttentionPlan plan_attention(const Attention& p, bool backward) {
   const Index heads = p.batch * p.heads;
   const bool single = p.queries == 1;
-  const double pair = p.width * (p.weight ? kSlowOperation : 1) + p.value_width;
+  const double pair = p.width * (p.weight ? kSlowOperation : 1) + p.value_width + kSoftmax;
   const double work = pair * heads * p.queries * p.band() * (single ? kSlowOperation / 2 : 1);
   const double worth = work * (backward ? 2 : 1) / kOperationsPerThread;
   const Index threads = worth < 2 ? 1 : thread_count();

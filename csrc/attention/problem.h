@@ -36,6 +36,9 @@ struct Heads {
 // A reserve row begins with its largest score and the sum of the exponentials.
 constexpr Index kStatistics = 2;
 
+// The bounds of short.h, beyond which a head fills a GEMM's tiles.
+constexpr Index kShortLength = 32, kShortWidth = 64, kFewestShortHeads = 8;
+
 struct Attention {
   Dtype dtype = Dtype::kFloat32;
   Index batch = 0, heads = 0, queries = 0, keys = 0, width = 0, value_width = 0;
@@ -56,6 +59,12 @@ struct Attention {
   Index kept = 0;
 
   Index band() const { return window < 0 ? keys : smaller(keys, 2 * window + 1); }
+  // Both passes must agree on this, whatever their instruction sets and threads.
+  bool is_short() const {
+    const bool plain = !weight && window < 0 && dropout == 0 && queries > 1;
+    return plain && larger(queries, keys) <= kShortLength &&
+           larger(width, value_width) <= kShortWidth && batch * heads >= kFewestShortHeads;
+  }
 };
 
 // The rows of every result are contiguous, and all of a result is written.
@@ -68,6 +77,7 @@ struct AttentionBackward : Attention {
   Heads grad_context, grad_weights;
   Heads grad_query, grad_key, grad_value;
   Heads grad_weight, grad_bias, grad_centers;  // in the compute dtype; grad_weight has no batch
+  Heads grad_key_bias;  // in place of grad_bias, its sum over several queries: one row
 };
 
 }  // namespace recurra

@@ -5,6 +5,7 @@
 
 #include "attention/blocked.h"
 #include "attention/plan.h"
+#include "attention/short.h"
 #include "attention/single.h"
 
 namespace recurra::RECURRA_ISA {
@@ -29,9 +30,20 @@ void blocked_forward(const AttentionForward& p, const AttentionPlan& plan) {
   });
 }
 
+template <class T, class F>
+void for_short_heads(const Attention& p, const AttentionPlan& plan, F&& run) {
+  const Index tasks = ceil_div(p.batch * p.heads, kLanes<T>), count = smaller(plan.workers, tasks);
+  Scratch scratch;
+  auto* workers = scratch.make_each<ShortHeads<T>>(count, p);
+  take_tasks(tasks, count, [&](Index worker, Index task) { run(workers[worker], task); });
+}
+
 template <class T>
 void attention_forward(const AttentionForward& p) {
   const AttentionPlan plan = plan_attention(p, false);
+  if (p.is_short()) {
+    return for_short_heads<T>(p, plan, [&](auto& heads, Index task) { heads.forward(p, task); });
+  }
   if (!is_single_query(p)) {
     return (p.weight ? blocked_forward<AdditiveScore<T>, T>
                      : blocked_forward<DotScore<T>, T>)(p, plan);
@@ -89,6 +101,9 @@ void store_grad_weight(const AttentionBackward& p, Index parts, Rows<T> rows) {
 template <class T>
 void attention_backward(const AttentionBackward& p) {
   const AttentionPlan plan = plan_attention(p, true);
+  if (p.is_short()) {
+    return for_short_heads<T>(p, plan, [&](auto& heads, Index task) { heads.backward(p, task); });
+  }
   Scratch scratch;
   Rows<T> grad_weight;
   if (p.weight) {

@@ -48,9 +48,9 @@ class Softmax {
 
   // Takes the scores in `row`, unless they were kept, and in `grads` what the context adds to the
   // gradient of A. Leaves A in `row`, and in `grads` the gradient of the unscaled scores. Writes
-  // the gradients of the bias and the centre.
+  // the gradients of the bias and the centre, and adds to the sums for all keys in `key_bias`.
   void backward(const Head<T>& head, const AttentionBackward& p, Index q, Range keys, T* row,
-                T* grads) const {
+                T* grads, double* key_bias = nullptr) const {
     const Index count = keys.size();
     if (!p.kept) {
       normalise(row, count, add_offsets(head, q, keys, row));
@@ -84,6 +84,7 @@ class Softmax {
       if (weighted) store(row + at, probability * load(spare_ + at));
     }
     if (p.grad_bias) store_within(head.of(p.grad_bias)[q], p.keys, keys, grads);
+    for (Index at = 0; key_bias && at < count; ++at) key_bias[keys.begin + at] += grads[at];
     const T scale = p.scale;
     for (Index at = 0; scale != 1 && at < count; at += L)
       store(grads + at, load(grads + at) * scale);

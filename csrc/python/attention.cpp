@@ -1,5 +1,6 @@
 #include "python/attention.h"
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -12,11 +13,39 @@ namespace py = pybind11;
 namespace recurra {
 namespace {
 
+struct Operands {
+  Tensor query, key, value;
+};
+
+Operands read_operands(const py::tuple& tensors) {
+  require(tensors.size() == 9);
+  return {read_floats(tensors[0]), read_floats(tensors[1]), read_floats(tensors[2])};
+}
+
+// One of the `count` parts of (B, T, count * heads * D) or (T, B, ...), as (B, heads, T, D).
+Tensor split_heads(Tensor joined, Index part, Index count, Index heads, bool batch_first) {
+  require(joined.shape.rank == 3 && heads > 0 && heads <= joined.shape[2] / count);
+  require(joined.shape[2] % (count * heads) == 0);
+  const Index width = joined.shape[2] / (count * heads), step = joined.strides[2];
+  Tensor split = joined;
+  split.data += part * heads * width * step * size_of(joined.dtype);
+  split.shape = {joined.shape[!batch_first], heads, joined.shape[batch_first], width};
+  const Index strides[] = {joined.strides[!batch_first], width * step, joined.strides[batch_first],
+                           step};
+  std::copy_n(strides, 4, split.strides);
+  return split;
+}
+
 // The sizes of a call, worked out from its query and value, and readers that hold every other
 // tensor to them.
 class AttentionCall {
  public:
   AttentionCall(const AttentionOptions& options, const py::tuple& tensors, Attention& problem)
+      : AttentionCall(options, read_operands(tensors), tensors, problem) {}
+
+  // The first three of `tensors` are not read.
+  AttentionCall(const AttentionOptions& options, const Operands& operands, const py::tuple& tensors,
+                Attention& problem)
       : p_(problem) {
     require(tensors.size() == 9);
     const auto at = [&](int index) -> py::handle { return PyTuple_GET_ITEM(tensors.ptr(), index); };
@@ -26,7 +55,7 @@ class AttentionCall {
     require(std::isfinite(p.scale) && p.window <= kMost && p.offset >= 0 && p.offset <= kMost);
     require(p.dropout >= 0 && p.dropout <= 1);
 
-    const Tensor query = read_floats(at(0)), value = read_floats(at(2));
+    const auto& [query, key, value] = operands;
     const int rank = query.shape.rank;
     require((rank == 3 || rank == 4) && value.shape.rank == rank);
     has_heads_ = rank == 4;
@@ -39,7 +68,7 @@ class AttentionCall {
     p.value_width = value.shape[rank - 1];
     p.query = exactly(query, p.queries, p.width, p.dtype);
     p.value = exactly(value, p.keys, p.value_width, p.dtype);
-    p.key = exactly(read_floats(at(1)), p.keys, p.width, p.dtype);
+    p.key = exactly(key, p.keys, p.width, p.dtype);
 
     if (!at(3).is_none()) p.weight = per_head(read_floats(at(3)), p.dtype);
     if (!at(4).is_none()) {
@@ -68,8 +97,10 @@ class AttentionCall {
   }
 
   Heads result(py::handle object, Index rows, Index columns, Dtype dtype) const {
-    if (object.is_none()) return {};
-    const Tensor tensor = read_floats(object);
+    return object.is_none() ? Heads{} : result(read_floats(object), rows, columns, dtype);
+  }
+
+  Heads result(const Tensor& tensor, Index rows, Index columns, Dtype dtype) const {
     const Heads heads = exactly(tensor, rows, columns, dtype);
     require(columns == 1 || heads.strides[3] == 1);
     expect_first_write(tensor.data, tensor.shape.count() * size_of(dtype));
@@ -169,6 +200,33 @@ py::object attention_forward(const AttentionOptions& options, const py::tuple& t
   return py::none();
 }
 
+py::object self_attention(const AttentionOptions& options, py::handle projected, Index heads,
+                          bool batch_first, bool gives_batch_first, py::handle mask,
+                          py::handle bias) try {
+  const Tensor joined = read_floats(projected);
+  const auto part = [&](Index i) { return split_heads(joined, i, 3, heads, batch_first); };
+  const py::none no;
+  AttentionForward p;
+  const AttentionCall call(options, {part(0), part(1), part(2)},
+                           py::make_tuple(no, no, no, no, bias, no, mask, no, no), p);
+  const Index width = p.heads * p.width;
+  const py::object context =
+      new_empty(projected, gives_batch_first ? Shape{p.batch, p.queries, width}
+                                             : Shape{p.queries, p.batch, width});
+  const py::object weights =
+      call.need_weights ? new_empty(projected, call.shape(p.queries, p.keys)) : py::none();
+  const Tensor split = split_heads(read_floats(context), 0, 1, heads, gives_batch_first);
+  p.context = call.result(split, p.queries, p.width, p.dtype);
+  p.weights = call.result(weights, p.queries, p.keys, p.dtype);
+  {
+    const py::gil_scoped_release release;
+    selected_kernels().attention_forward(p);
+  }
+  return py::make_tuple(context, weights);
+} catch (const Declined&) {
+  return py::none();
+}
+
 bool attention_backward(const AttentionOptions& options, const py::tuple& tensors,
                         py::handle reserve, const py::tuple& incoming,
                         const py::tuple& results) try {
@@ -187,7 +245,12 @@ bool attention_backward(const AttentionOptions& options, const py::tuple& tensor
     require(p.weight && tensor.shape.rank == 2 && tensor.contiguous());
     p.grad_weight = call.per_head(tensor, wide);
   }
-  p.grad_bias = call.result(results[4], p.queries, p.keys, wide);
+  if (!results[4].is_none()) {
+    const Shape given = read_floats(results[4]).shape;
+    const bool by_key = p.queries > 1 && given == call.shape(1, p.keys);
+    (by_key ? p.grad_key_bias : p.grad_bias) =
+        call.result(results[4], by_key ? 1 : p.queries, p.keys, wide);
+  }
   if (!results[5].is_none()) {
     require(bool(p.centers));
     p.grad_centers = call.per_query(read_floats(results[5]));

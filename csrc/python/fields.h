@@ -56,6 +56,9 @@ inline void read_options(pybind11::handle options, Layer& layer) {
                    zoneout};
 }
 
+// Keeps products of widths far from overflow.
+constexpr Index kWidest = Index{1} << 28;
+
 // As in recurra/_recurrence/config.py. Its layer has no dtype, timeline or tensors yet.
 struct RNNConfig {
   Layer layer;
@@ -72,8 +75,7 @@ inline RNNConfig read_config(pybind11::handle tuple) {
   layer.cell = static_cast<CellKind>(cell);
   for (Index* size : {&layer.input_size, &layer.hidden_size, &layer.proj_size, &d.layers}) {
     *size = fields.integer();
-    // The bound keeps products of widths far from overflow.
-    require(*size >= (size != &layer.proj_size) && *size < Index{1} << 28);
+    require(*size >= (size != &layer.proj_size) && *size < kWidest);
   }
   d.bias = fields.flag();
   layer.directions = fields.flag() ? 2 : 1;

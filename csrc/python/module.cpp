@@ -4,7 +4,9 @@
 
 #include "core/threads.h"
 #include "kernels.h"
+#include "python/aten.h"
 #include "python/attention.h"
+#include "python/cell.h"
 #include "python/decoder.h"
 #include "python/mix.h"
 #include "python/recurrence.h"
@@ -31,10 +33,17 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("selected_instruction_set", recurra::selected_instruction_set);
   module.def("recurrence_forward", recurra::recurrence_forward);
   module.def("recurrence_backward", recurra::recurrence_backward);
+  module.def("aten_forward", recurra::aten_forward);
   module.def("attention_forward", recurra::attention_forward);
+  module.def("self_attention", recurra::self_attention);
   module.def("attention_backward", recurra::attention_backward);
   module.def("decoder_forward", recurra::decoder_forward);
   module.def("decoder_backward", recurra::decoder_backward);
   module.def("mix_forward", recurra::mix_forward);
   module.def("mix_backward", recurra::mix_backward);
+  pybind11::class_<recurra::CellCode>(module, "CellCode", pybind11::module_local())
+      .def(pybind11::init(&recurra::read_cell_code));
+  module.def("scan", recurra::scan);
+  module.def("project", recurra::project);
+  module.def("weight_gradient", recurra::weight_gradient);
 }

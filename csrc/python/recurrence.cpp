@@ -32,8 +32,7 @@ struct Axes {
 // other tensor to them.
 class RecurrenceCall {
  public:
-  RecurrenceCall(py::handle config, py::handle input_object, py::handle masks) {
-    const RNNConfig given = read_config(config);
+  RecurrenceCall(const RNNConfig& given, py::handle input_object, py::handle masks) {
     const bool single_step = given.single_step;
     layer = given.layer, layers = given.layers, bias_ = given.bias;
     require(masks.is_none() || (PyTuple_Check(masks.ptr()) && PyTuple_GET_SIZE(masks.ptr()) == 5));
@@ -102,7 +101,17 @@ class RecurrenceCall {
 
   void* reserve(py::handle object, bool written) const {
     require(object.is_none() || layers == 1);
-    return sums(object, {layer.directions, layer.time.places(), layer.reserve_size()}, written);
+    return sums(object, reserve_shape(), written);
+  }
+
+  // For a backward pass, which takes one layer of a time-major batch.
+  py::object new_reserve(py::handle like) const {
+    require(layers == 1 && axes_.batch && !transposed);
+    const Shape shape = reserve_shape();
+    if (layer.dtype == compute_dtype(layer.dtype)) return new_empty(like, shape);
+    const py::object wide = py::module_::import("torch").attr("float32");
+    const py::tuple sizes = py::make_tuple(shape[0], shape[1], shape[2]);
+    return like.attr("new_empty")(sizes, py::arg("dtype") = wide);
   }
 
   std::vector<Weights> weights(const py::list& list) const {
@@ -143,6 +152,10 @@ class RecurrenceCall {
   bool transposed = false;  // the input is batch-first
 
  private:
+  Shape reserve_shape() const {
+    return {layer.directions, layer.time.places(), layer.reserve_size()};
+  }
+
   Tensor expect(py::handle object, const Shape& shape, bool written) const {
     const Tensor tensor = read_floats(object, written);
     require(tensor.dtype == layer.dtype && tensor.shape == shape);
@@ -219,8 +232,8 @@ class RecurrenceCall {
 
 }  // namespace
 
-py::object recurrence_forward(py::handle config, py::handle input, py::handle h0, py::handle c0,
-                              const py::list& weights, py::handle masks, py::handle reserve) try {
+py::tuple run_recurrence(const RNNConfig& config, py::handle input, py::handle h0, py::handle c0,
+                         const py::list& weights, py::handle masks, py::handle given_reserve) {
   const RecurrenceCall call(config, input, masks);
   const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
   const bool has_c = shape_of(call.layer.cell).has_c;
@@ -231,6 +244,9 @@ py::object recurrence_forward(py::handle config, py::handle input, py::handle h0
   problem.input = call.input;
   problem.h0 = call.state(h0, state, false);
   problem.c0 = call.state(c0, hidden, false);
+  const bool makes_reserve = given_reserve.ptr() == Py_True;
+  const py::object reserve =
+      makes_reserve ? call.new_reserve(input) : py::reinterpret_borrow<py::object>(given_reserve);
   problem.reserve = call.reserve(reserve, true);
 
   py::object output = call.has_output() ? new_empty(input, call.output_shape()) : py::none();
@@ -244,7 +260,13 @@ py::object recurrence_forward(py::handle config, py::handle input, py::handle h0
     run_stack(problem, stack.data(), call.layers);
   }
   if (call.transposed) output = output.attr("transpose_")(0, 1);
+  if (makes_reserve) return py::make_tuple(py::make_tuple(output, hn, cn), reserve);
   return py::make_tuple(output, hn, cn);
+}
+
+py::object recurrence_forward(py::handle config, py::handle input, py::handle h0, py::handle c0,
+                              const py::list& weights, py::handle masks, py::handle reserve) try {
+  return run_recurrence(read_config(config), input, h0, c0, weights, masks, reserve);
 } catch (const Declined&) {
   return py::none();
 }
@@ -252,7 +274,7 @@ py::object recurrence_forward(py::handle config, py::handle input, py::handle h0
 py::object recurrence_backward(py::handle config, py::handle input, const py::list& weights,
                                py::handle masks, py::handle reserve, const py::list& incoming,
                                const py::list& needs) try {
-  const RecurrenceCall call(config, input, masks);
+  const RecurrenceCall call(read_config(config), input, masks);
   require(!reserve.is_none() && !call.transposed && incoming.size() == 3);
   const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
   Backward problem;

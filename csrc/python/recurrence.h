@@ -12,10 +12,17 @@ namespace recurra {
 // Returns (output, h_n, c_n), or None if an argument cannot be taken as it is. `reserve` is None or
 // a tensor to fill for the backward pass of a single layer. `masks` is None, or
 // (batch_sizes, lengths, reset, dropout_mask, zoneout_mask); the last two need a single layer.
+// If `reserve` is True it makes one, and returns ((output, h_n, c_n), reserve).
 pybind11::object recurrence_forward(pybind11::handle config, pybind11::handle input,
                                     pybind11::handle h0, pybind11::handle c0,
                                     const pybind11::list& weights, pybind11::handle masks,
                                     pybind11::handle reserve);
+
+// The same, for C++. It throws Declined.
+struct RNNConfig;
+pybind11::tuple run_recurrence(const RNNConfig& config, pybind11::handle input, pybind11::handle h0,
+                               pybind11::handle c0, const pybind11::list& weights,
+                               pybind11::handle masks, pybind11::handle reserve);
 
 // From the gradients of (output, h_n, c_n) in `incoming`, any of which may be None, returns those
 // of (input, h0, c0, *weights) that `needs` flags; or None, as above.

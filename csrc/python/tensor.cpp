@@ -15,8 +15,7 @@ PyTypeObject *tensor_type = nullptr, *parameter_type = nullptr;
 PyObject* new_empty_name = nullptr;
 
 Tensor read(py::handle object, DLTensor& raw, bool fresh = false) {
-  // A subclass may give its memory another meaning, or have none.
-  require(Py_TYPE(object.ptr()) == tensor_type || Py_TYPE(object.ptr()) == parameter_type);
+  require(is_plain_tensor(object));
   if (describe(object.ptr(), &raw) != 0) {
     PyErr_Clear();
     throw Declined{};
@@ -63,6 +62,10 @@ void set_tensor_types(py::handle tensor, py::handle parameter, int device_type) 
   new_empty_name = PyUnicode_InternFromString("new_empty");
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor.inc_ref().ptr());
   parameter_type = reinterpret_cast<PyTypeObject*>(parameter.inc_ref().ptr());
+}
+
+bool is_plain_tensor(py::handle object) {
+  return Py_TYPE(object.ptr()) == tensor_type || Py_TYPE(object.ptr()) == parameter_type;
 }
 
 Tensor read_floats(py::handle object, bool fresh) {

@@ -51,7 +51,11 @@ struct Tensor {
 void set_tensor_types(pybind11::handle tensor, pybind11::handle parameter,
                       int device_type = kDLCPU);
 
-// These throw Declined for anything else. A `fresh` tensor comes straight from new_empty.
+// A subclass may give its memory another meaning, or have none.
+bool is_plain_tensor(pybind11::handle object);
+
+// These throw Declined for anything else. A `fresh` tensor comes straight from new_empty, or is
+// read only for its sizes.
 Tensor read_floats(pybind11::handle object, bool fresh = false);
 Tensor read_flags(pybind11::handle object);
 Tensor read_indices(pybind11::handle object);  // contiguous int64; `dtype` means nothing

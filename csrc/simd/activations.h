@@ -83,7 +83,9 @@ RECURRA_INLINE V sigmoid(V x) {
   using T = Lane<V>;
   // At the upper limit the scale is infinite, and so the result is exactly zero.
   const Exponential<V> e = exponential(clamp(-x, T(-60), T(sizeof(T) == 4 ? 88.7 : 709.7)));
-  return T(1) / (e.value() + T(1));
+  // Towards 1 it is 1 - e / (e + 1), which rounds correctly there; the slope needs that last place.
+  const V power = e.value(), share = at_most(power, T(1)) / (power + T(1));
+  return power < T(1) ? T(1) - share : share;
 }
 
 // exp(2 x), as far as it matters to tanh.
@@ -99,9 +101,17 @@ RECURRA_INLINE V tanh(Exponential<V> twice) {
   return expm1 / (expm1 + T(2));
 }
 
+// Towards 1 it is 1 - 2 / (exp(2 |x|) + 1), which rounds correctly there. A cell's slope is
+// 1 - tanh^2, so a saturated unit's gradient depends on that last place.
 template <class V>
 RECURRA_INLINE V tanh(V x) {
-  return tanh(twice_exponential(x));
+  using T = Lane<V>;
+  const auto sign = bit_cast<Bits<T>>(x) & bit_cast<Bits<T>>(splat(T(-0.0)));
+  const V size = bit_cast<V>(bit_cast<Bits<T>>(x) ^ sign);
+  const Exponential<V> twice = exponential(at_most(size + size, T(40)));
+  const V expm1 = twice.scale * twice.rest + (twice.scale - T(1));
+  const V share = at_most(expm1, T(2)) / (expm1 + T(2));
+  return bit_cast<V>(bit_cast<Bits<T>>(expm1 > T(2) ? T(1) - share : share) | sign);
 }
 
 // `value` where `test` is positive or NaN, and zero elsewhere.

@@ -74,11 +74,16 @@ class Problem {
     p.reserve = reserve.data();
     selected_kernels().attention_forward(
         {p, heads(out[0], c.queries, c.value_width), heads(out[1], c.queries, c.keys)});
-    selected_kernels().attention_backward(
-        {p, heads(incoming[0], c.queries, c.value_width), heads(incoming[1], c.queries, c.keys),
-         heads(grads[0], c.queries, c.width), heads(grads[1], c.keys, c.width),
-         heads(grads[2], c.keys, c.value_width), heads(grads[3], 1, c.width, false),
-         heads(grads[4], c.queries, c.keys), heads(grads[5], 1, c.queries)});
+    selected_kernels().attention_backward({p,
+                                           heads(incoming[0], c.queries, c.value_width),
+                                           heads(incoming[1], c.queries, c.keys),
+                                           heads(grads[0], c.queries, c.width),
+                                           heads(grads[1], c.keys, c.width),
+                                           heads(grads[2], c.keys, c.value_width),
+                                           heads(grads[3], 1, c.width, false),
+                                           heads(grads[4], c.queries, c.keys),
+                                           heads(grads[5], 1, c.queries),
+                                           {}});
     f_.judge(out, grads, dtype, name);
   }
 
@@ -137,6 +142,8 @@ void test_attention() {
       {1, 1, 67, 131, 35, 3, kAdditive, -1, 4},   // strips, and each form of tanh
       {3, 1, 65, 70, 5, 16, kAdditive | kMasked | kKept, 3, 0.5},
       {1, 2, 9, 5, 300, 2, kAdditive | kCausal, -1, 64},
+      {3, 7, 5, 9, 3, 17, kMasked | kCausal},  // short heads, and a task that is not full
+      {2, 4, 32, 32, 64, 1, kKept},
       {1, 2, 40, 90, 7, 9, kCentres | kKept, 4},  // blocks that end early
       {3, 1, 23, 60, 3, 1, kAdditive | kCentres | kMasked | kDropout, 6, 2},
   };

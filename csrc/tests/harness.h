@@ -25,5 +25,7 @@ void test_recurrence();
 void test_attention();
 void test_mix();
 void test_decoder();
+void test_cell();
+void test_cell_products();
 
 }  // namespace recurra::tests

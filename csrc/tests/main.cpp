@@ -61,6 +61,8 @@ int main() {
   test_attention();
   test_mix();
   test_decoder();
+  test_cell();
+  test_cell_products();
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed != 0;
 }

@@ -7,10 +7,11 @@
 `row_sums` owns what a program of the forward pass does, and takes the two sums over keys. Made from
 the same numbers as dS, the mean cancels where it should, in 16 bits too. `gradients` owns every
 splits-th tile of one head's keys, and visits the queries that can reach them. All sums are
-contiguous and in the compute dtype; the last five begin as zeros:
+contiguous and in the compute dtype; all but the first begin as zeros:
 
     moments  (2, heads, Q, splits)   d_query  (heads, splits, Q, D)    d_weight  (heads, splits, D)
     d_key    (heads, K, D)           d_value  (heads, K, V)            d_bias    (heads, Q, K)
+    d_key_bias (heads, K), in place of d_bias where the queries share the bias
 """
 
 import triton
@@ -138,6 +139,7 @@ def gradients(
     d_value: tl.tensor,
     d_weight: tl.tensor,
     d_bias: tl.tensor,
+    d_key_bias: tl.tensor,
     C: tl.constexpr,
 ) -> None:
     head, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -155,6 +157,7 @@ def gradients(
     for first_key in tl.range(split * C.KEYS, length, splits * C.KEYS, disable_licm=C.FACTORS):
         keys = first_key + tl.arange(0, C.KEYS)
         start, stop = _queries_of(inputs, sizes, first_key, C)
+        key_bias = tl.zeros((C.KEYS,), C.WIDE)
         for first in tl.range(start, stop, C.QUERIES, disable_licm=C.FACTORS):
             queries = first + tl.arange(0, C.QUERIES)
             span = reach(inputs, sizes, place, queries, C)
@@ -176,7 +179,11 @@ def gradients(
                         tl.store(
                             d_bias + (head * Q + queries[:, None]) * K + keys[None, :], ds, allowed
                         )
+                    if d_key_bias is not None:
+                        key_bias += tl.sum(tl.where(allowed, ds, 0), 0)
                     if (d_query is not None or d_key is not None) or d_weight is not None:
                         ds *= tl.full((), scale, C.WIDE)
                         add_gradients(inputs, tile, ds, (d_query, d_key, d_weight), C)
                 tl.debug_barrier()  # the next tile adds to the same sums
+        if d_key_bias is not None:
+            tl.store(d_key_bias + head * K + keys, key_bias, keys < K)

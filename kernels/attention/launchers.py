@@ -123,15 +123,17 @@ def backward(
         run([plan.row_sums], None, (*given, reserve, means, d_centers))
         means, d_centers = _joined(means, -1), None if d_centers is None else _joined(d_centers, -1)
 
-    sums = [reserve.new_zeros(shape) if needs[i] else None for i, shape in enumerate(plan.sums)]
+    by_key = inputs.has_key_bias
+    wanted = (*needs[:4], needs[4] and not by_key, needs[4] and by_key)
+    sums = [reserve.new_zeros(shape) if wanted[i] else None for i, shape in enumerate(plan.sums)]
     if any(needs[:5]):
         run([plan.gradients], None, (*given, reserve, means, *sums))
-    d_query, d_key, d_value, d_weight, d_bias = sums
+    d_query, d_key, d_value, d_weight, d_bias, d_key_bias = sums
     return [
         _laid_out(None if d_query is None else _joined(d_query, 1), query),
         _laid_out(d_key, key),
         _laid_out(d_value, value),
         None if d_weight is None else d_weight.sum((0, 2)),
-        d_bias,
+        d_key_bias if by_key else d_bias,
         d_centers,
     ]

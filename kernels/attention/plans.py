@@ -172,10 +172,11 @@ class Backward(_Pass):
             heads, self.keys, self.constants.KEYS, query_bytes, processors(query)
         )
         self.means_shape = (*query.shape[:-1], self.row_splits)
-        # Of the query, key, value, weight and bias.
+        # Of the query, key, value, weight and bias, and of a bias that the queries share.
         self.sums = (
             *((heads, splits, self.queries, width), inputs.key.shape, inputs.value.shape),
             *((query.shape[0], heads // query.shape[0], splits, width), inputs.scores_shape),
+            (*query.shape[:-2], 1, self.keys),
         )
 
         incoming = Incoming(

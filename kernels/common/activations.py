@@ -37,7 +37,8 @@ def precise_exp(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     e = tl.exp(-tl.abs(x))
-    return tl.where(x >= 0, 1, e) / (1 + e)
+    share = e / (1 + e)
+    return tl.where(x >= 0, 1 - share, share)  # as for tanh, below
 
 
 @triton.jit
@@ -49,6 +50,10 @@ def tanh(x: tl.tensor) -> tl.tensor:
     s = small * small
     e = tl.exp(-size)
     e *= e
-    top = tl.where(near, small * (945 + s * (105 + s)), 1 - e)
+    # Towards 1 it is 1 - 2 e / (1 + e), because a cell's slope, 1 - tanh^2, needs the last place.
+    far = size >= 0.75
+    top = tl.where(near, small * (945 + s * (105 + s)), tl.where(far, 2 * e, 1 - e))
     bottom = tl.where(near, 945 + s * (420 + s * 15), 1 + e)
-    return tl.where(x < 0, -top, top) / bottom
+    share = top / bottom
+    share = tl.where(far, 1 - share, share)
+    return tl.where(x < 0, -share, share)

@@ -177,7 +177,7 @@ def _through_attention(
         means = parts.new_empty(plan.heads)
         found.append(_add_up(parts, means))
     d_query = tape.scores.new_zeros(plan.heads, plan.key_splits, queries.shape[-1])
-    found.append(_on(plan.gradients, *given, means, d_query, None, None, None, None))
+    found.append(_on(plan.gradients, *given, means, d_query, *[None] * 5))
     if weight is None:
         return [*found, _add_up(d_query, each_step(slopes.queries), each_step(d_attending))]
     through = _product(call, Operands(slopes.queries, d_attending), weight, adds=True)

@@ -1,4 +1,5 @@
-"""The cells: what a tile of units does in one step, and its derivative.
+"""The cells: what a tile of units does in one step, and its derivative. Their arithmetic is
+generated from recurra/_recurrence/definitions.py.
 
 forward(x, r, h, c, clip, C) -> (h, c, saved)
     `x` and `r` have a tile for each gate, of W_ih x + b_ih and of W_hh h + b_hh.
@@ -9,12 +10,42 @@ backward(saved, h, dh, dc, clip, C) -> (dx, dr, dh, dc, h)
 A cell without c passes it through. `clip` is that of c, and C holds the layer's constants.
 """
 
+from functools import partial
+from itertools import product
+from typing import Any
+
 import triton
 import triton.language as tl
 
+from recurra._recurrence import definitions
 from recurra._recurrence.config import GRU, LSTM, RNN_RELU, RNN_TANH
 
-from ..common.activations import sigmoid, tanh
+from ..cell.pointwise import generate
+
+
+def _show(clips: bool, output_tanh: bool, c: Any, o: Any, clip: Any) -> Any:
+    return definitions.show(c, o, clip if clips else None, output_tanh)
+
+
+def _without_c(kind: int, gates: int, *inputs: Any) -> Any:
+    return definitions.WITHOUT_C[kind](inputs[:gates], inputs[gates:-1], inputs[-1])
+
+
+remember, remembered, remember_backward = generate(
+    "remember", {"True": lambda *inputs: definitions.remember(inputs[:4], inputs[4])}, 5
+)
+show, shown, show_backward = generate(
+    "show",
+    {
+        f"C.CELL_CLIP == {clips} and C.OUTPUT_TANH == {bends}": partial(_show, clips, bends)
+        for clips, bends in product((False, True), repeat=2)
+    },
+    3,
+    kept=[2],
+)
+_gru, _, _gru_backward = generate("gru", {"True": partial(_without_c, GRU, 3)}, 7, kept=[6])
+_tanh, _, _tanh_backward = generate("tanh", {"True": partial(_without_c, RNN_TANH, 1)}, 3)
+_relu, _, _relu_backward = generate("relu", {"True": partial(_without_c, RNN_RELU, 1)}, 3)
 
 
 @triton.jit
@@ -23,72 +54,12 @@ def clipped(x: tl.tensor, clip: tl.tensor) -> tl.tensor:
     return tl.where(x > clip, clip, tl.where(x < -clip, -clip, x))
 
 
-# The LSTM comes in two halves, because a norm may stand between them.
-@triton.jit
-def remember(x: tl.tuple, r: tl.tuple, c: tl.tensor) -> tl.tuple:
-    i = sigmoid(x[0] + r[0])
-    f = sigmoid(x[1] + r[1])
-    g = tanh(x[2] + r[2])
-    o = sigmoid(x[3] + r[3])
-    return i, f, g, o, c
-
-
-@triton.jit
-def remembered(saved: tl.tuple) -> tl.tensor:
-    """The new c."""
-    i, f, g, _o, c = saved
-    return f * c + i * g
-
-
-@triton.jit
-def output_gate(saved: tl.tuple) -> tl.tensor:
-    _i, _f, _g, o, _c = saved
-    return o
-
-
-@triton.jit
-def remember_backward(saved: tl.tuple, dc: tl.tensor, d_o: tl.tensor) -> tl.tuple:
-    """The gradients of the gates' sums, and of the old c."""
-    i, f, g, o, c = saved
-    dx = (
-        dc * g * (i * (1 - i)),
-        dc * (c * (f * (1 - f))),
-        dc * i * (1 - g * g),
-        d_o * (o * (1 - o)),
-    )
-    return dx, dc * f
-
-
-@triton.jit
-def show(o: tl.tensor, c: tl.tensor, clip: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The new h and c."""
-    if C.CELL_CLIP:
-        c = clipped(c, clip)
-    return o * (tanh(c) if C.OUTPUT_TANH else c), c
-
-
-@triton.jit
-def show_backward(
-    o: tl.tensor, c: tl.tensor, dh: tl.tensor, dc: tl.tensor, clip: tl.tensor, C: tl.constexpr
-) -> tl.tuple:
-    """The gradients of o and of the c that was given, and the new h."""
-    shown = clipped(c, clip) if C.CELL_CLIP else c
-    if C.OUTPUT_TANH:
-        shown = tanh(shown)
-        dc += dh * o * (1 - shown * shown)
-    else:
-        dc += dh * o
-    if C.CELL_CLIP:
-        dc = tl.where(tl.abs(c) > clip, 0, dc)
-    return dh * shown, dc, o * shown
-
-
 @triton.jit
 def lstm_forward(
     x: tl.tuple, r: tl.tuple, h: tl.tensor, c: tl.tensor, clip: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    saved = remember(x, r, c)
-    new_h, new_c = show(output_gate(saved), remembered(saved), clip, C)
+    halfway, saved = remember((x[0] + r[0], x[1] + r[1], x[2] + r[2], x[3] + r[3], c), C)
+    new_h, new_c = show((halfway[0], halfway[1], clip), C)[0]
     return new_h, new_c, saved
 
 
@@ -96,46 +67,41 @@ def lstm_forward(
 def lstm_backward(
     saved: tl.tuple, h: tl.tensor, dh: tl.tensor, dc: tl.tensor, clip: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    d_o, dc, new_h = show_backward(output_gate(saved), remembered(saved), dh, dc, clip, C)
-    dx, dc = remember_backward(saved, dc, d_o)
-    return dx, dx, tl.zeros_like(dh), dc, new_h
+    new_c, o = remembered(saved, C)
+    d_new_c, d_o, _d_clip = show_backward((new_c, o, clip), (dh, dc), C)
+    di, df, dg, do, dc = remember_backward(saved, (d_new_c, d_o), C)
+    return (di, df, dg, do), (di, df, dg, do), tl.zeros_like(dh), dc, shown((new_c, o, clip), C)[0]
 
 
 @triton.jit
 def gru_forward(
     x: tl.tuple, r: tl.tuple, h: tl.tensor, c: tl.tensor, clip: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    reset = sigmoid(x[0] + r[0])
-    z = sigmoid(x[1] + r[1])
-    n = tanh(x[2] + reset * r[2])
-    return n + z * (h - n), c, (reset, z, n, r[2])
+    results, saved = _gru(x + r + (h,), C)
+    return results[0], c, saved
 
 
 @triton.jit
 def gru_backward(
     saved: tl.tuple, h: tl.tensor, dh: tl.tensor, dc: tl.tensor, clip: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    reset, z, n, r_n = saved
-    dn = dh * (1 - z) * (1 - n * n)
-    d_reset = dn * (r_n * (reset * (1 - reset)))
-    dz = dh * ((h - n) * (z * (1 - z)))
-    return (d_reset, dz, dn), (d_reset, dz, dn * reset), dh * z, dc, h
+    d = _gru_backward(saved + (h,), (dh,), C)  # noqa: RUF005
+    return (d[0], d[1], d[2]), (d[3], d[4], d[5]), d[6], dc, h
 
 
 @triton.jit
 def tanh_forward(
     x: tl.tuple, r: tl.tuple, h: tl.tensor, c: tl.tensor, clip: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    new_h = tanh(x[0] + r[0])
-    return new_h, c, (new_h,)
+    results, saved = _tanh((x[0], r[0], h), C)
+    return results[0], c, saved
 
 
 @triton.jit
 def tanh_backward(
     saved: tl.tuple, h: tl.tensor, dh: tl.tensor, dc: tl.tensor, clip: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    (new_h,) = saved
-    dx = (dh * (1 - new_h * new_h),)
+    dx = (_tanh_backward(saved, (dh,), C)[0],)
     return dx, dx, tl.zeros_like(dh), dc, h
 
 
@@ -143,17 +109,15 @@ def tanh_backward(
 def relu_forward(
     x: tl.tuple, r: tl.tuple, h: tl.tensor, c: tl.tensor, clip: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    total = x[0] + r[0]
-    new_h = tl.where(total <= 0, 0, total)  # unlike a maximum, this keeps NaN
-    return new_h, c, (new_h,)
+    results, saved = _relu((x[0], r[0], h), C)
+    return results[0], c, saved
 
 
 @triton.jit
 def relu_backward(
     saved: tl.tuple, h: tl.tensor, dh: tl.tensor, dc: tl.tensor, clip: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    (new_h,) = saved
-    dx = (tl.where(new_h <= 0, 0, dh),)
+    dx = (_relu_backward(saved, (dh,), C)[0],)
     return dx, dx, tl.zeros_like(dh), dc, h
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from recurra._recurrence.config import NO_MASKS, Masks, Result, RNNConfig
 
+from ..common import plans
 from ..common.arguments import aligned
-from . import plain_layer, plans, strategies, tuning
+from . import plain_layer, strategies, tuning
 from .tensors import LayerTensors
 
 # Up to this width a resident program's whole product is a few hundred cycles of its tensor cores,

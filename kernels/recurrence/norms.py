@@ -12,7 +12,7 @@ from recurra._recurrence import config
 
 from ..common.operands import add_to, widen
 from . import cells
-from .step import load_blocks, per_gate, store_blocks
+from .step import biased, load_blocks, per_gate, store_blocks
 
 JOINT = tl.constexpr(config.JOINT)
 
@@ -92,8 +92,8 @@ def forward(
             normalised += own
             scales += (scale,)
     gains, biases = per_gate(layer.norm_weight, place, C), per_gate(layer.norm_bias, place, C)
-    saved = cells.remember(_times(normalised, gains), biases, c)
-    new_c = cells.remembered(saved)
+    halfway, saved = cells.remember(biased(_times(normalised, gains), biases) + (c,), C)  # noqa: RUF005
+    new_c, o = halfway
     if rest is not None:
         store_blocks(rest + place.units, normalised, live & inside, C.H)
         store_blocks(rest + 4 * C.H, scales, live, 1)
@@ -103,7 +103,7 @@ def forward(
         new_c += _of_c(layer.cell_norm_bias, place, C)
         if rest is not None:
             store_blocks(rest + 4 * C.H + 4, (mean, scale), live, 1)
-    new_h, new_c = cells.show(cells.output_gate(saved), new_c, clip, C)
+    new_h, new_c = cells.show((new_c, o, clip), C)[0]
     return new_h, new_c, saved
 
 
@@ -124,17 +124,19 @@ def backward(
     lie in the order of the weights."""
     inside = place.units < C.H
     mask = live & inside
-    new_c = cells.remembered(saved)
+    new_c, o = cells.remembered(saved, C)
     if C.NORM == JOINT:
         mean, scale = load_blocks(rest + 4 * C.H + 4, live, 2, 1)
         own, gain = (new_c - mean) * scale, _of_c(layer.cell_norm_weight, place, C)
         new_c = own * gain + _of_c(layer.cell_norm_bias, place, C)
-    d_o, dc, new_h = cells.show_backward(cells.output_gate(saved), new_c, dh, dc, clip, C)
+    new_h = cells.shown((new_c, o, clip), C)[0]
+    dc, d_o, _d_clip = cells.show_backward((new_c, o, clip), (dh, dc), C)
     if C.NORM == JOINT:
         add_to(sums + 8 * C.H, dc * own, mask)
         add_to(sums + 9 * C.H, dc, mask)
         dc = _normalise_backward((dc * gain,), (own,), scale, inside, C)[0]
-    grads, dc = cells.remember_backward(saved, dc, d_o)
+    di, df, dg, do, dc = cells.remember_backward(saved, (dc, d_o), C)
+    grads = (di, df, dg, do)
 
     normalised = load_blocks(rest + place.units, mask, 4, C.H)
     for gate in tl.static_range(4):

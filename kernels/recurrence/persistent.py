@@ -15,20 +15,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..common import barrier, weight_tiles
 from ..common.operands import if_given, is_given, widen
 from ..common.products import Place
-from . import barrier, step, weight_tiles
-
-
-class Shape(NamedTuple):
-    ROWS: int
-    UNITS: int
-    PARTS: int
-    CHUNKS: tuple[int, ...]  # of the depth, for each warp
-    GATHERED: int  # how many gates the backward pass reads from the others at a time
-    JOINED: bool  # whether shared memory has room to add up four gates at a time
-    PIECES: int  # len(CHUNKS), which the interpreter cannot take
-    FULL: bool  # whether the registers lack room for what the compiler would hoist out of a loop
+from . import step
 
 
 class States(NamedTuple):

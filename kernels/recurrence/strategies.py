@@ -12,10 +12,11 @@ from recurra._core.caches import planned
 from recurra._recurrence.config import RNNConfig
 from recurra._recurrence.hoisting import Gradients, Others, State
 
+from ..common import barrier, weight_tiles
 from ..common.arguments import aligned, null
 from ..common.cards import Card, bucket
 from ..common.launch import Kernel, Launch, assembly, bind, card_of, run, wrapped
-from . import barrier, cells, persistent, stepwise, tuning
+from . import cells, persistent, stepwise, tuning
 from .tensors import LayerTensors
 
 
@@ -182,7 +183,7 @@ def sequences(
     cooperative = plan.parts > 1
 
     def bound(function: Any, cell: Any, full: bool) -> Kernel:
-        shape = persistent.Shape(*plan[:6], len(plan.chunks), cooperative and full)
+        shape = weight_tiles.Shape(*plan[:6], len(plan.chunks), cooperative and full)
         return bind(
             function,
             device,

@@ -10,10 +10,10 @@ import triton.language as tl
 
 from recurra._recurrence.config import RNNConfig, uses_tf32
 
-from ..common import defaults
+from ..common import defaults, plans
 from ..common.cards import bucket
 from ..common.launch import assembly, card_of, wrapped
-from . import plans, step, stepwise
+from . import step, stepwise
 
 
 @lru_cache(maxsize=1024)

@@ -6,24 +6,33 @@ Most have no public form. The others' public wrappers would add a tenth to a sma
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial, update_wrapper
-from operator import is_
+from operator import attrgetter, is_
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import TorchDispatchMode
 
 are_transforms_active = torch._C._are_functorch_transforms_active
 below_autograd = torch._C._AutoDispatchBelowAutograd
 check_multihead_shapes = torch.nn.functional._mha_shape_check  # type: ignore[attr-defined]
 disable_autocast = torch._C._DisableAutocast
+disable_subclasses = torch._C.DisableTorchFunctionSubclass
 disable_dynamo: Any = torch._disable_dynamo  # type: ignore[attr-defined]
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 dual_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
+encoder_layer_op = torch._transformer_encoder_layer_fwd
 fp32_precision = torch._C._get_fp32_precision_getter
+function_apply_code = torch.autograd.Function.apply.__code__
+has_amx = torch.cpu._is_amx_tile_supported
 has_avx512_bfloat16 = torch.cpu._is_avx512_bf16_supported
 has_storage = torch._C._has_storage
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -34,10 +43,34 @@ is_jit_tracing = torch._C._is_tracing
 is_profiling: Callable[[], bool] = partial(getattr, profiler, "_is_profiler_enabled")
 optional_tensor_type = torch._C.OptionalType.ofTensor
 profiler_event = torch._C._profiler._RecordFunctionFast
+variable_functions: Any = torch._VF  # where torch's recurrent modules look their ops up
+version_of: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def is_pre_dispatch() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+
+
+def is_counting_flops() -> bool:
+    modes = map(torch._C._get_dispatch_stack_at, range(dispatch_mode_count()))
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
+
+
+def is_lowering_to_core_aten() -> bool:
+    """Whether an exported program's `run_decompositions` is tracing, with a table like its default.
+    No table can be given an entry for one of recurra's ops without Inductor's getting it too."""
+    if not torch.compiler.is_exporting() or is_pre_dispatch():
+        return False
+    tracing: Any = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    older = getattr(tracing, "CURRENT_DECOMPOSITION_TABLE", ())  # torch 2.11
+    table = getattr(tracing and tracing.get_proxy_mode(), "decomposition_table", older)
+    return torch.ops.aten.t.default in table
+
+
+def has_expanded_weight(weights: Iterable[object]) -> bool:
+    """The stand-ins of `call_for_per_sample_grads`."""
+    found = sys.modules.get("torch.nn.utils._expanded_weights")
+    return found is not None and any(isinstance(w, found.ExpandedWeight) for w in weights)
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
@@ -59,6 +92,42 @@ def wrap_call(overload: Any, wrapper: Callable[..., Any]) -> None:
     """Python's calls of one of recurra's own ops become `wrapper(the original, ...)`. Its hash
     changes, so it must be new."""
     overload._op = update_wrapper(partial(wrapper, overload._op), overload._op)
+
+
+def call_composite(overload: Any, *arguments: Any) -> Any:
+    """Runs an op as torch would if nothing else were registered for it."""
+    keys = torch._C.DispatchKey
+    if torch._C._dispatch_tls_is_dispatch_key_included(keys.PythonDispatcher):
+        return overload.decompose(*arguments)  # a compiler may have a form of its own
+    return overload._op_dk(keys.CompositeImplicitAutograd, *arguments)
+
+
+def keys_below_backend_select(keys: Any) -> tuple[Any, bool]:
+    """Those that a call has yet to pass, and whether they are a dense CPU or CUDA tensor's."""
+    named = torch._C.DispatchKey
+    below = keys & torch._C._dispatch_keyset_full_after(named.BackendSelect)
+    return below, below.highestPriorityTypeId() in (named.CPU, named.CUDA)
+
+
+def destroy_library(library: torch.library.Library, overloads: Iterable[Any]) -> None:
+    """The compilers' dispatcher remembers which keys of those ops have a kernel."""
+    library._destroy()
+    for overload in overloads:
+        overload._dispatch_cache.clear()
+
+
+def stand_for_op(function: Callable[..., Any], name: str) -> None:
+    """TorchScript compiles a call of the function as that op."""
+    torch.jit._builtins._register_builtin(function, name)
+
+
+def skip_frames(function: Callable[..., Any], callees: bool = True) -> None:
+    """After a graph break, Dynamo does not compile the function. Unlike `disable_dynamo`, this does
+    not load Dynamo, and costs a call nothing."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if callees else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 # A build without CUDA lacks the next five, so they are looked up when they are called.
@@ -88,9 +157,18 @@ def restore_cuda_device(device: int) -> None:
 def layer_weights(module: torch.nn.RNNBase) -> list[Any]:
     """torch's own search for replaced weights takes microseconds; usually none has been."""
     registered = map(module._parameters.get, module._flat_weights_names)
-    if is_dynamo_compiling() or not all(map(is_, registered, module._flat_weights)):
-        module._update_flat_weights()
-    return module._flat_weights
+    if not is_dynamo_compiling() and all(map(is_, registered, module._flat_weights)):
+        return module._flat_weights
+    module._update_flat_weights()
+    weights = module._flat_weights
+    if not is_dynamo_compiling() and (computed := getattr(module, "parametrizations", None)):
+        # A tensor with a history cannot be copied. torch takes its stand-in for a replaced weight.
+        module._flat_weights = list(weights)
+        for index, name in enumerate(module._flat_weights_names):
+            if name in computed and weights[index].grad_fn:  # type: ignore[union-attr]
+                module._flat_weights[index] = stand_in = weights[index].detach()  # type: ignore[union-attr]
+                module._flat_weight_refs[index] = weakref.ref(stand_in)
+    return weights
 
 
 def cell_weights(cell: torch.nn.RNNCellBase) -> list[Any]:
@@ -102,9 +180,73 @@ def cell_weights(cell: torch.nn.RNNCellBase) -> list[Any]:
         return [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
 
 
+def registered_weights(module: Any) -> list[Any] | None:
+    """Those of a layer or a cell; None if one has been replaced, or would have to be computed."""
+    own = module._parameters
+    if (names := vars(module).get("_flat_weights_names")) is None:
+        try:
+            return [own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]]
+        except KeyError:
+            return None
+    weights: list[Any] = module._flat_weights
+    return weights if all(map(is_, map(own.get, names), weights)) else None
+
+
+@contextmanager
+def offer_calls(kind: Any, attempt: Callable[..., Any]) -> Iterator[None]:
+    """A call of one of torch's recurrent modules that would only run `forward(input, hx)`, without
+    gradients, goes first to `attempt(module, input, hx)`, which may give None."""
+    forward, shared = kind.forward, torch.nn.modules.module
+
+    def call(module: Any, *given: Any, **named: Any) -> Any:
+        if not (is_dynamo_compiling() or torch.is_grad_enabled() or named) and len(given) == 2:
+            own = vars(module)
+            if (type(module) is kind and kind.forward is forward) and not (
+                own["_forward_hooks"]
+                or own["_forward_pre_hooks"]
+                or shared._global_forward_hooks
+                or shared._global_forward_pre_hooks
+                or "forward" in own
+                or (found := attempt(module, *given)) is None
+            ):
+                return found
+        return torch.nn.Module._call_impl(module, *given, **named)
+
+    is_torchs = getattr(forward, "__globals__", None) is vars(torch.nn.modules.rnn)
+    if not is_torchs or "_call_impl" in vars(kind):
+        yield  # something else has changed the class
+        return
+    skip_frames(call, callees=False)
+    kind._call_impl = call
+    try:
+        yield
+    finally:
+        del kind._call_impl
+
+
 def registered_parameter(module: torch.nn.Module, name: str) -> Tensor | None:
     """None for a parametrized one, which is not computed."""
     return module._parameters.get(name)
+
+
+def intercept_fx(kind: Any, traced: Callable[..., Any]) -> None:
+    """While torch.fx traces, a call of such a module becomes `traced(module, the usual call, ...)`,
+    ahead of any hook. A method, unlike a property, would take Dynamo off its short cut."""
+    base: Any = torch.nn.Module
+
+    def call_impl(module: Any) -> Any:
+        if is_dynamo_compiling():
+            return partial(base._call_impl, module)
+        usual = MethodType(base._call_impl, module)
+        return usual if base.__call__ is base._wrapped_call_impl else partial(traced, module, usual)
+
+    skip_frames(call_impl, callees=False)
+    kind._call_impl = property(call_impl)
+
+
+def buffers_of(module: torch.nn.Module) -> Any:
+    """The table itself, which unlike `named_buffers` has those that are None."""
+    return module._buffers
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -114,3 +256,70 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def has_joint_projection(module: torch.nn.MultiheadAttention) -> bool:
     return bool(module._qkv_same_embed_dim)
+
+
+class DispatchMode(TorchDispatchMode):
+    """One that does not load Dynamo, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def storage_identity(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def written_arguments(overload: Any, args: Any, keywords: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this call of an op changes in place."""
+    declared = overload._schema.arguments
+    given = dict(zip((own.name for own in declared), args, strict=False)) | keywords
+    written = (
+        given.get(own.name) for own in declared if own.alias_info and own.alias_info.is_write
+    )
+    return [
+        t for own in written for t in (own if isinstance(own, list) else [own]) if t is not None
+    ]
+
+
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
+
+
+def module_internals(module: torch.nn.Module) -> tuple[tuple[Any, ...], frozenset[str]]:
+    """Its parameters, buffers and modules by name; and the attributes that every module has."""
+    return (module._parameters, module._buffers, module._modules), _MODULE_INTERNALS
+
+
+def unfusable_module(module: torch.nn.Module) -> str:
+    """What it has that a trace of its calls would miss or spoil; empty if nothing."""
+    shared = torch.nn.modules.module
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    hooks = hooks or module._backward_pre_hooks or shared._global_forward_hooks
+    hooks = hooks or shared._global_forward_pre_hooks or shared._global_backward_hooks
+    if hooks := hooks or shared._global_backward_pre_hooks:
+        hook = next(iter(hooks.values()))
+        code = getattr(hook, "__code__", None)
+        line = f"at {code.co_filename}:{code.co_firstlineno}" if code else type(hook).__name__
+        return f"has a hook ({line})"
+    if isinstance(module, torch.jit.ScriptModule):
+        return "is a TorchScript module"
+    cached = torch.nn.utils.parametrize._cache_enabled and "parametrizations" in module._modules
+    return "is parametrized, inside parametrize.cached()" if cached else ""
+
+
+def constant_to_dynamo(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without loading Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def add_dynamo_guard(holds: Callable[[], bool], name: str) -> None:
+    """For a function that Dynamo calls as it traces. The graph is reused only while `holds()`."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def build(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [name], None)
+
+    if torch._guards.TracingContext.try_get():  # after a graph break, Python itself calls it
+        install_guard(GlobalStateSource().make_guard(build))

@@ -1,6 +1,8 @@
 """convert, revert, explain and backend."""
 
+import copy
 import threading
+import warnings
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from torch import nn
 
 import recurra
 from recurra._core import extension
+
+pytestmark = pytest.mark.filterwarnings("ignore:recurra.convert")
 
 
 class OwnLSTM(nn.LSTM):
@@ -94,6 +98,94 @@ def test_torchscript_modules_are_left_alone():
     kind = type(model[0])
     assert type(recurra.convert(model)[0]) is kind
     assert "TorchScript" in report(model, torch.randn(2, 3))["0"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_one_warning_names_all_that_was_skipped():
+    model = Model()
+    model.scripted = torch.jit.script(nn.GRUCell(3, 3))
+    model.many = nn.ModuleList(OwnLSTM(1, 1) for _ in range(9))
+    model.unused.zoneout = 0.1
+    with pytest.warns(UserWarning, match="recurra.convert skipped") as caught:
+        recurra.convert(model)
+    (warning,) = caught
+    assert warning.filename == __file__ and type(model.cell) is recurra.nn.LSTMCell
+    for part in (
+        "unused (its attribute zoneout",
+        "own, many.0, many.1",
+        "many.6 and 2 more (a subclass of torch.nn.LSTM",
+        "scripted (TorchScript",
+        "recurra.enable()",
+    ):
+        assert part in str(warning.message)
+
+
+def test_finding_nothing_warns_but_converting_twice_does_not():
+    with pytest.warns(UserWarning, match=r"nothing to convert in Linear.*recurra\.enable"):
+        recurra.convert(nn.Linear(1, 1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        recurra.convert(recurra.convert(nn.GRU(1, 1)))
+
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.cell, self.lazy = (
+            nn.BatchNorm1d(3),
+            recurra.nn.GRUCell(3, 3),
+            nn.LazyLinear(2),
+        )
+        self.register_buffer("state", torch.zeros(2, 3))
+        self.steps = 0
+
+    def advance(self, x):
+        self.state, self.steps = self.cell(self.norm(x), self.state).detach(), self.steps + 1
+        return torch.dropout(self.state, 0.5, True) + self.norm(x)
+
+    def forward(self, x):
+        return self.lazy(self.advance(x))
+
+
+def test_explain_takes_a_method_and_leaves_no_trace():
+    model, x = Streaming(), torch.randn(2, 3)
+    assert "cpu kernel" in report(model, x)["cell"] and model.lazy.in_features == 3
+    pending = model(x).sum()
+    before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    assert "cpu kernel" in report(model.advance, x)["cell"]
+    with pytest.raises(RuntimeError, match="running_mean"):
+        recurra.explain(model, x[:, :2])
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.steps == 1 and torch.equal(torch.get_rng_state(), random_state)
+    pending.backward()
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module or a method of one"):
+        recurra.explain(print)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_explain_puts_back_absent_and_scripted_buffers():
+    model, x = Streaming(), torch.randn(2, 3)
+    model.state, model.norm = None, torch.jit.script(model.norm)
+    recurra.explain(model.advance, x)
+    assert model.state is None and not model.norm.running_mean.any()
+
+
+def test_explain_sees_into_torchs_scan():
+    from torch._higher_order_ops.scan import scan
+
+    class Scanning(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = recurra.nn.GRUCell(3, 3)
+
+        def forward(self, inputs):
+            def step(h, x):
+                return (h := self.cell(x, h)), h.clone()
+
+            return scan(step, torch.zeros(2, 3), inputs)[1]
+
+    torch._dynamo.reset()
+    assert "cpu kernel" in recurra.explain(Scanning(), torch.randn(4, 2, 3))
 
 
 @pytest.mark.filterwarnings("ignore:Complex modules")

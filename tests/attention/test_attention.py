@@ -357,17 +357,18 @@ def test_higher_derivatives_and_transforms(score):
 
 
 def test_dense_attention_goes_to_torch_only_where_that_is_faster():
-    def backend_of(length, **options):
+    def backend_of(length, queries=None, **options):
         x, routes = torch.randn(1, 2, length, 8), []
         with routing.observe(lambda _, route: routes.append(route.backend)):
-            found = dot_attention(x, x, x, **options)[0]
-        torch.testing.assert_close(found, scaled_dot_product_attention(x, x, x))
+            found = dot_attention(x[:, :, :queries], x, x, **options)[0]
+        torch.testing.assert_close(found, scaled_dot_product_attention(x[:, :, :queries], x, x))
         return routes[0]
 
-    assert [backend_of(length) for length in (8, 20, 64, 2049)] == ["cpu", "sdpa", "cpu", "sdpa"]
-    assert backend_of(20, need_weights=True) == backend_of(20, key_lengths=[20]) == "cpu"
+    assert [backend_of(length) for length in (8, 20, 64, 2049)] == ["cpu", "cpu", "cpu", "sdpa"]
+    assert backend_of(40, 20) == "sdpa"
+    assert backend_of(40, 20, need_weights=True) == backend_of(40, 20, key_lengths=[40]) == "cpu"
     with recurra.backend("cpu"):
-        assert backend_of(20) == "cpu"
+        assert backend_of(40, 20) == "cpu"
 
 
 @pytest.mark.parametrize("heads", [None, 2])

@@ -142,9 +142,42 @@ def test_a_converted_transformer(training):
 
 
 def test_explain_says_when_torch_runs_it():
-    x = random(20, 2, 6)
-    report = recurra.explain(twins(6, 2)[1], x, x, x, need_weights=False)
+    x = random(40, 2, 6)
+    report = recurra.explain(twins(6, 2)[1], x[:20], x, x, need_weights=False)
     assert "scaled_dot_product_attention" in report
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("shape", [(5, 6), (5, 5, 6), (40, 40, 6)])
+def test_self_attention_without_gradients(cpu_kernel, batch_first, shape):
+    stock, ours = (module.eval() for module in twins(6, 2, batch_first=batch_first))
+    x, length = random(*shape), shape[0]
+    future = torch.ones(length, length).triu(1).bool()
+    for named in (
+        {},
+        {"need_weights": False, "attn_mask": future, "is_causal": True},
+        {"attn_mask": random(length, length), "average_attn_weights": False},
+        {"key_padding_mask": future[length // 2].expand(shape[:-1])},
+    ):
+        expected = stock(x, x, x, **named)
+        with torch.no_grad():
+            assert_same(ours(x, x, x, **named), expected)
+
+
+def test_a_call_that_passed_does_not_vouch_for_another_module():
+    x = random(4, 2, 6)
+    twins(6, 2)[1](x, x, x)
+    with pytest.raises(AssertionError, match="embedding dimension of 8"):
+        twins(8, 2)[1](x, x, x)
+
+
+def test_long_bfloat16_goes_to_torch_where_the_processor_has_it(monkeypatch):
+    monkeypatch.setattr("recurra.nn._multihead.HAS_BFLOAT16", True)
+    (stock, ours), x = (m.bfloat16() for m in twins(6, 2)), random(64, 1, 6).bfloat16()
+    assert_identical(ours(x, x, x), stock(x, x, x))
+    assert "stock torch: it uses the processor's bfloat16" in recurra.explain(ours, x, x, x)
+    assert "cpu kernel" in recurra.explain(ours, x, x, x, torch.zeros(1, 64).bool())
+    assert "cpu kernel" in recurra.explain(ours, x, x[:8], x[:8])
 
 
 def test_nested_tensors_go_to_torch():

@@ -1,6 +1,7 @@
 """torch's private names: only _compat.py has them, and each does what recurra takes it to do."""
 
 import ast
+import copy
 import inspect
 from contextlib import nullcontext
 
@@ -9,9 +10,10 @@ import torch
 from support import TESTS
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils._python_dispatch import BaseTorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from recurra import _compat
 
@@ -83,6 +85,7 @@ QUESTIONS = {
     "function mode": (_compat.is_function_mode_enabled, inside(BaseTorchFunctionMode)),
     "trace": (_compat.is_jit_tracing, during(lambda f: lambda x: torch.jit.trace(f, x))),
     "profiler": (_compat.is_profiling, inside(torch.autograd.profiler.profile)),
+    "flops": (_compat.is_counting_flops, inside(lambda: FlopCounterMode(display=False))),
     "pre-dispatch": (_compat.is_pre_dispatch, during(lambda f: make_fx(f, pre_dispatch=True))),
 }
 
@@ -102,6 +105,7 @@ def test_switches_and_hardware(monkeypatch):
         assert _compat.is_cudnn_enabled() == (value == "tf32")
     avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     assert _compat.has_avx512_bfloat16() in (False, avx512)
+    assert _compat.has_amx() in (False, avx512)
     assert _compat.native_library().torch_parallel_for
 
 
@@ -140,6 +144,98 @@ def test_an_ops_call_can_be_wrapped():
     assert op(3) == 4
 
 
+def test_an_aten_op_can_be_replaced_and_still_reached():
+    op, x = torch.ops.aten.rnn_relu_cell.default, torch.ones(1, 1)
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, lambda *given: -_compat.call_composite(op, *given), "AutogradCPU")
+    assert _compat.variable_functions.rnn_relu_cell(x, x, x, x) == -2
+    with torch._dispatch.python.enable_python_dispatcher():
+        assert op(x, x, x, x) == -2
+        _compat.destroy_library(library, [op])
+        assert op(x, x, x, x) == 2
+
+
+def test_dispatch_keys():
+    for device in ("cpu", "meta"):
+        keys = torch._C._dispatch_keys(torch.ones(1, device=device))
+        below, is_dense = _compat.keys_below_backend_select(keys)
+        assert is_dense == (device == "cpu") and "Autograd" not in str(below)
+
+
+def opaque(x):
+    return x + torch.compiler.is_dynamo_compiling()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_function_can_be_hidden_from_the_compilers():
+    def calling(x):
+        return opaque(x)
+
+    _compat.stand_for_op(opaque, "aten::neg")
+    assert torch.jit.script(calling)(torch.ones(())) == -1
+    for callees in (False, True):
+        torch._dynamo.reset()
+        _compat.skip_frames(calling, callees)
+        assert torch.compile(calling, backend="eager")(torch.ones(())) == 2 - callees
+
+
+def test_lowering_is_told_from_other_tracing():
+    seen = []
+    library = torch.library.Library("recurra_lowering", "DEF")
+    library.define("noting(Tensor x) -> Tensor")
+    library.impl(
+        "noting",
+        lambda x: seen.append(_compat.is_lowering_to_core_aten()) or x + 1,
+        "CompositeImplicitAutograd",
+    )
+
+    class Noting(torch.nn.Module):
+        def forward(self, x):
+            return torch.ops.recurra_lowering.noting(x)
+
+    program = torch.export.export(Noting(), (torch.ones(1),))
+    make_fx(Noting())(torch.ones(1))
+    assert seen and not any(seen)
+    program.run_decompositions()
+    assert any(seen)
+
+
+def test_torchs_modules_can_be_given_short_cuts():
+    layer, cell, x = torch.nn.GRU(1, 1), torch.nn.GRUCell(1, 1), torch.ones(1, 1)
+    for module in (layer, cell):
+        assert _compat.registered_weights(module) == list(module.parameters())
+        pruned = prune.identity(copy.deepcopy(module), next(module.named_parameters())[0])
+        assert _compat.registered_weights(pruned) is None
+    with _compat.offer_calls(torch.nn.GRUCell, lambda *given: given), torch.no_grad():
+        assert cell(x, x)[0] is cell
+        with torch.nn.modules.module.register_module_forward_hook(lambda *_: "hooked"):
+            assert cell(x, x) == "hooked"
+
+    class Doubling(torch.nn.Module):
+        def forward(self, x):
+            return 2 * x
+
+    _compat.intercept_fx(Doubling, lambda module, usual, x: -usual(x))
+    model = torch.nn.Sequential(Doubling())
+    assert (model(x), torch.fx.symbolic_trace(model)(x)) == (2, -2)
+
+
+def test_subclasses_and_versions():
+    from torch.nn.utils._expanded_weights import ExpandedWeight
+
+    class Tagged(torch.Tensor):
+        pass
+
+    x = torch.ones(2)
+    assert _compat.version_of(x) + 1 == _compat.version_of(x.add_(1))
+    with _compat.disable_subclasses():
+        assert type(x.as_subclass(Tagged) + 1) is torch.Tensor
+    assert not _compat.has_expanded_weight([x])
+    assert _compat.has_expanded_weight([x, ExpandedWeight(x.requires_grad_(), 1, "sum")])
+    schema = getattr(torch.ops.aten, _compat.encoder_layer_op.__name__).default._schema
+    assert [argument.name for argument in schema.arguments][18:] == ["mask", "mask_type"]
+
+
 def test_modules():
     lstm, cell = torch.nn.LSTM(2, 3), torch.nn.GRUCell(2, 3)
     lstm.weight_hh_l0 = torch.nn.Parameter(torch.ones(12, 3))
@@ -153,10 +249,55 @@ def test_modules():
         with getattr(cell, f"register_{kind}_hook")(print):
             assert _compat.has_hooks(cell)
 
+    cell.register_buffer("absent", None)
+    assert _compat.buffers_of(cell) == {"absent": None}
     assert _compat.has_joint_projection(torch.nn.MultiheadAttention(2, 1))
     assert not _compat.has_joint_projection(torch.nn.MultiheadAttention(2, 1, kdim=3))
     with pytest.raises(AssertionError, match="key"):
         _compat.check_multihead_shapes(torch.ones(1, 1, 2), *[torch.ones(2)] * 2, None, None, 1)
+
+
+def test_what_a_trace_of_a_cell_asks():
+    x, seen = torch.ones(2), []
+
+    class Watching(_compat.DispatchMode):
+        def __torch_dispatch__(self, op, types, args, keywords=None):
+            seen.append(_compat.written_arguments(op, args, keywords or {}))
+            return op(*args, **keywords or {})
+
+    with Watching():
+        torch.add(x.neg_(), 1)
+    assert seen == [[x], []] and not hasattr(Watching.__torch_dispatch__, "__wrapped__")
+    assert (
+        _compat.storage_identity(x)
+        == _compat.storage_identity(x[1:])
+        != _compat.storage_identity(x + 1)
+    )
+    assert {"cls", "args", "kwargs"} <= set(_compat.function_apply_code.co_varnames)
+
+    linear = torch.nn.Linear(2, 2)
+    tables, common = _compat.module_internals(linear)
+    assert (
+        list(map(list, tables)) == [["weight", "bias"], [], []]
+        and common == _compat._MODULE_INTERNALS
+    )
+    assert vars(linear).keys() - common == {"training", "in_features", "out_features"}
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert "has a hook" in _compat.unfusable_module(linear)
+    assert not _compat.unfusable_module(linear)
+
+
+def test_a_constant_to_dynamo_with_a_guard_of_its_own():
+    gains = [2]
+
+    @_compat.constant_to_dynamo
+    def gain():
+        _compat.add_dynamo_guard(lambda seen=gains[0]: gains[0] == seen, "the same gain")
+        return gains[0]
+
+    compiled = torch.compile(lambda x: x * gain(), backend="eager", fullgraph=True)
+    for gains[0] in (2, 3):
+        assert compiled(torch.ones(())) == gains[0]
 
 
 @pytest.mark.gpu

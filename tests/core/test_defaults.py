@@ -16,9 +16,8 @@ from recurra.kernels.common import defaults
 
 pytest.importorskip("triton")
 
-from recurra.kernels.common import launch
+from recurra.kernels.common import launch, plans
 from recurra.kernels.common.cards import typical_card
-from recurra.kernels.recurrence import plans
 
 
 def with_entry(name, settings, architecture="sm_90"):

@@ -76,7 +76,8 @@ def test_autocast_keeps_the_dtype_that_was_chosen(name, dtype, device):
     with torch.autocast(device, dtype):
         found = trained(model.to(device), *arguments)
     # A mix has its layers' dtype, and a cell on a CPU keeps a float32 state that it is given.
-    stays = name in ("transparent", "scalar-mix") or (name, device) == ("GRUCell", "cpu")
+    stays = name in ("transparent", "scalar-mix", "recurrent-gru")
+    stays = stays or (name, device) == ("GRUCell", "cpu")
     assert found[0].dtype == (torch.float32 if stays else dtype)
     assert found[-1].dtype == torch.float32 and all(part.isfinite().all() for part in found)
     torch.testing.assert_close(found[0].float(), model(*arguments)[0], atol=0.1, rtol=0)

@@ -17,6 +17,7 @@ pytest.importorskip("triton")
 from recurra.kernels.recurrence import plain_layer, strategies, tensors, tuning
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
+WITHOUT_PRODUCTS = ("one query", "mix", "norm", "join_splits", "cell_rows", "LIF")
 
 
 def compiled_rows(architecture, *more):
@@ -25,7 +26,7 @@ def compiled_rows(architecture, *more):
     output = python(*command, seconds=3000 if more else 1200).stdout
     rows = [line for line in output.splitlines() if line.endswith(("yes", "no"))]
     for row in rows:
-        has_products = not any(word in row for word in ("one query", "mix", "norm", "join_splits"))
+        has_products = not any(word in row for word in WITHOUT_PRODUCTS)
         assert row.endswith("yes") or not (has_products and "float16" in row), row
     return {row: int(row.split()[-3]) for row in rows}
 

@@ -4,11 +4,8 @@ Only Resemblyzer ships its weights. The others have random ones, which cost the 
 """
 
 import copy
-import importlib.util
 import sys
-import types
 from pathlib import Path
-from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -19,17 +16,10 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from support import run_page
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def _without_audio_libraries(monkeypatch):
-    """No model here reads or resamples audio. torchaudio's binary needs a torch with CUDA."""
-    for name in ("webrtcvad", "librosa", "scipy.ndimage.morphology"):
-        monkeypatch.setitem(sys.modules, name, MagicMock(__spec__=types.SimpleNamespace()))
-    if "torchaudio" not in sys.modules:
-        spec = importlib.util.find_spec("torchaudio")
-        sys.modules["torchaudio"] = importlib.util.module_from_spec(spec)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("without_audio_libraries"),
+]
 
 
 def compare(report, name, stock, run, converted=None):

@@ -31,7 +31,11 @@ def exported(model, dynamo, path):
 
 
 @each_exporter
-@each_model(name for name in MODELS if name not in ("options", "decoder"))
+@each_model(
+    name
+    for name in MODELS
+    if name not in ("options", "gru-norm", "decoder", "recurrent", "recurrent-gru")
+)
 def test_standard_nodes_run_at_other_sizes(name, dynamo, tmp_path):
     model = Model(name, dtype=torch.float32)
     path = exported(model, dynamo, tmp_path)
@@ -42,6 +46,17 @@ def test_standard_nodes_run_at_other_sizes(name, dynamo, tmp_path):
     given = dict(zip(["x", "lengths"], inputs(4, 37, torch.float32), strict=True))
     found = session.run(None, {own.name: given[own.name].numpy() for own in session.get_inputs()})
     torch.testing.assert_close(list(map(torch.from_numpy, found)), model(**given))
+
+
+@each_exporter
+def test_a_users_cell_is_unrolled(dynamo, tmp_path):
+    model, arguments = Model("recurrent", dtype=torch.float32), inputs(dtype=torch.float32)
+    torch.onnx.export(model, arguments, path := str(tmp_path / "model.onnx"), dynamo=dynamo)
+    session = onnxruntime.InferenceSession(path)
+    given = {own.name: t.numpy() for own, t in zip(session.get_inputs(), arguments, strict=True)}
+    torch.testing.assert_close(
+        list(map(torch.from_numpy, session.run(None, given))), model(*arguments)
+    )
 
 
 @each_exporter

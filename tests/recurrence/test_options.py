@@ -46,8 +46,8 @@ def combinations(draw, widths, most):
         "training": maybe(True, False),
         "seed": draw(st.integers(0, 999)),
     }
+    options["layer_norm"] = maybe(None, None, "per_gate", "joint")
     if "LSTM" in module:
-        options["layer_norm"] = maybe(None, "per_gate", "joint")
         options |= {"cell_clip": maybe(None, 0.3), "output_tanh": maybe(True, False)}
     if "Cell" not in module:
         options |= {"steps": draw(count), "num_layers": maybe(1, 2)}
@@ -74,7 +74,7 @@ def test_any_combination_matches_a_float64_loop(target):
             plain = not (case.is_cell or case.proj_size or case.layer_norm)
             legal = [
                 "stepwise",
-                *["resident"] * (case.hidden_size <= 32),
+                *["resident"] * (case.hidden_size <= (32 if case.module == "RNN" else 16)),
                 *["cooperative"] * (case.hidden_size > 8),
             ]
             name = legal[index % len(legal)] if plain else ""
@@ -102,23 +102,26 @@ def test_gradcheck(cpu_kernel, case):
         )
 
 
-@pytest.mark.parametrize("norm", [None, "joint"])
-def test_nan_in_padding_reaches_nothing(target, norm):
-    case = OptionCase("LSTM", padded_to=(1, 0, 3), bidirectional=True, layer_norm=norm, resets=0.3)
+@pytest.mark.parametrize(("module", "norm"), [("LSTM", None), ("LSTM", "joint"), ("GRU", "joint")])
+def test_nan_in_padding_reaches_nothing(target, module, norm):
+    case = OptionCase(module, padded_to=(1, 0, 3), bidirectional=True, layer_norm=norm, resets=0.3)
     _, ours, (x, state) = pair(case, target.device)
     padding = (torch.arange(3)[:, None] >= torch.tensor(case.padded_to)).to(x.device)[..., None]
 
     def run(filling):
         own = x.detach().masked_fill(padding, filling).requires_grad_()
-        output, (h, c) = ours(own, state)
-        incoming = [output.detach().cos().masked_fill(padding, filling), h.detach(), c.detach()]
-        wanted = [own, *state, *ours.parameters()]
-        return output, h, c, *torch.autograd.grad([output, h, c], wanted, incoming)
+        output, *last = leaves(ours(own, state))
+        incoming = [
+            output.detach().cos().masked_fill(padding, filling),
+            *(s.detach() for s in last),
+        ]
+        wanted = [own, *leaves(state), *ours.parameters()]
+        return output, last, *torch.autograd.grad([output, *last], wanted, incoming)
 
     found = run(torch.nan)
     assert_identical(found, run(0.0))
-    assert not found[0].masked_select(padding).any() and not found[3].masked_select(padding).any()
-    assert_identical([found[1][:, 1], found[2][:, 1]], [s[:, 1] for s in state])
+    assert not found[0].masked_select(padding).any() and not found[2].masked_select(padding).any()
+    assert_identical([s[:, 1] for s in found[1]], [s[:, 1] for s in leaves(state)])
 
 
 def test_a_reset_forgets_even_nan(target):
@@ -311,7 +314,7 @@ def test_a_bad_option(name, value):
 def test_an_option_that_does_not_apply():
     with pytest.raises(ValueError, match="proj_clip needs a projection"):
         LSTM(4, 5, proj_clip=3)
-    for kind, name in [(GRU, "cell_clip"), (RNN, "layer_norm"), (GRUCell, "recurrent_dropout")]:
+    for kind, name in [(GRU, "cell_clip"), (RNN, "output_tanh"), (GRUCell, "recurrent_dropout")]:
         with pytest.raises(TypeError, match=name):
             kind(4, 5, **{name: 0.5})
     for module, name, value in [
@@ -324,3 +327,24 @@ def test_an_option_that_does_not_apply():
             module(X[0])
     with pytest.raises(RuntimeError, match="norm_weights must hold 2"):
         F.lstm_cell(X[0], None, *LSTMCell(4, 5).parameters(), layer_norm="per_gate")
+
+
+@pytest.mark.parametrize(("kind", "gates"), [("gru", 3), ("rnn", 1)])
+def test_the_norm_of_a_gru_or_rnn_as_a_layer_a_cell_and_a_function(kind, gates):
+    options = {"layer_norm": "joint", "layer_norm_eps": 0.1}
+    layer = getattr(recurra.nn, kind.upper())(4, 5, dtype=torch.float64, **options)
+    cell = getattr(recurra.nn, f"{kind.upper()}Cell")(4, 5, dtype=torch.float64, **options)
+    norms = {name: w.tolist() for name, w in layer.state_dict().items() if "norm" in name}
+    assert norms == {"norm_weight_l0": [1] * 5 * gates, "norm_bias_l0": [0] * 5 * gates}
+    cell.load_state_dict({name[:-3]: w for name, w in layer.state_dict().items()})
+    x, weights = torch.randn(3, 2, 4, dtype=torch.float64), list(layer.parameters())
+    with recurra.backend("cpu"):
+        output, _ = layer(x)
+        assert_same(recurra.nn.Recurrent(cell)(x)[0], output)
+        assert_same(getattr(F, kind)(x, None, weights, **options)[0], output)
+    assert_same(cell(x[0]), output[0])
+    step = getattr(F, f"{kind}_cell")
+    assert_same(step(x[0], None, *weights[:4], norm_weights=weights[4:], **options), output[0])
+    assert len(recurra.explain(layer, x).splitlines()) == 3
+    with pytest.raises(RuntimeError, match="norm_weights must hold 2"):
+        step(x[0], None, *weights[:4], **options)

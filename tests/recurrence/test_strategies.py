@@ -12,10 +12,9 @@ from recurra._tools.oracle.recurrence_cases import Case
 
 pytest.importorskip("triton")
 
-from recurra.kernels.common import launch
+from recurra.kernels.common import launch, plans
 from recurra.kernels.common.cards import Card, typical_card
-from recurra.kernels.recurrence import plans
-from recurra.kernels.recurrence.plans import Work
+from recurra.kernels.common.plans import Work
 
 H100 = typical_card(90)
 COVERED = [

@@ -1,4 +1,10 @@
-"""Runs the samples and error cases in torch's wheel. Importing them changes global state."""
+"""Runs the samples and error cases in torch's wheel. Importing them changes global state.
+
+They run on recurra's classes or, with the argument "enable", on torch's under the switch.
+"""
+
+import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -7,20 +13,22 @@ from torch.testing._internal.common_modules import ModuleErrorEnum, module_db
 import recurra
 from recurra._tools.oracle.results import leaves
 
+switched = recurra.enable if sys.argv[1:] == ["enable"] else nullcontext
 infos = [info for info in module_db if info.module_cls.__module__ == "torch.nn.modules.rnn"]
 for info in infos:
-    ours = getattr(recurra.nn, info.module_cls.__name__)
+    ours = getattr(recurra.nn if switched is nullcontext else torch.nn, info.module_cls.__name__)
     for training in (False, True):
         options = {"device": "cpu", "dtype": torch.float64, "training": training}
         samples = info.module_inputs_func(info, requires_grad=training, **options)
         assert samples
         for sample in samples:
             made, given, found = sample.constructor_input, sample.forward_input, []
-            for kind in (info.module_cls, ours):
+            for kind, around in ((info.module_cls, nullcontext), (ours, switched)):
                 torch.manual_seed(0)
                 module = kind(*made.args, **made.kwargs).double().train(training)
-                with recurra.backend("cpu"), torch.set_grad_enabled(training):
+                with around() as on, recurra.backend("cpu"), torch.set_grad_enabled(training):
                     result = leaves(module(*given.args, **given.kwargs))
+                assert on is None or "cpu kernel" in on.report() or not result[0].numel()
                 if training:
                     total = sum(part.square().sum() for part in result)
                     result += torch.autograd.grad(total, list(module.parameters()))
@@ -37,6 +45,6 @@ for info in infos:
                     ours(*made.args, **made.kwargs)
             else:
                 module = ours(*made.args, **made.kwargs)
-                with torch.set_grad_enabled(training), raises:
+                with switched(), torch.set_grad_enabled(training), raises:
                     module(*given.args, **given.kwargs)
 print(len(infos), "modules")

@@ -16,7 +16,7 @@ _ROUNDED = "ftz rm rp rz | rn approx full"
 _MODIFIERS = {
     **dict.fromkeys(["add", "sub", "fma", "div", "rcp", "sqrt"], _ROUNDED),
     **dict.fromkeys(["mul", "mad"], f"hi wide {_ROUNDED} lo"),
-    **dict.fromkeys(["neg", "abs", "ex2", "lg2", "rsqrt"], "ftz | approx"),
+    **dict.fromkeys(["neg", "abs", "ex2", "lg2", "rsqrt", "sin", "cos"], "ftz | approx"),
     **dict.fromkeys(["min", "max"], "NaN ftz |"),
     **dict.fromkeys(["mov", "selp", "rem", "and", "or", "xor", "not", "shl", "shr"], "|"),
     **dict.fromkeys(["bfe", "bfi", "prmt", "clz", "popc", "copysign", "ret"], "|"),

@@ -28,6 +28,13 @@ def parameters(text):
     return [Parameter(int(bits) // 8, bool(pointer)) for bits, pointer in declared]
 
 
+def _jumps(line, index, targets):
+    """A jump through the table just before it, as a comparison and a branch for each target."""
+    for place, target in enumerate(targets):
+        yield Statement(line, None, False, ["setp", "eq", "u32"], ["%p_table", index, str(place)])
+        yield Statement(line, "%p_table", False, ["bra"], [target])
+
+
 def statements(text):
     """Those of the kernel's body, and the position of each label among them."""
     body = text.index("\n{\n", _ENTRY.search(text).end())
@@ -45,7 +52,11 @@ def statements(text):
         *finished, unfinished = f"{unfinished} {line}".split(";")
         for statement in finished:
             statement = statement.lstrip("{} \t")  # inline assembly opens scopes
-            if statement and not statement.startswith(".reg"):
+            if statement.startswith(".branchtargets"):
+                targets = _OPERAND.findall(statement)[1:]
+            elif statement.startswith("brx.idx"):
+                found += _jumps(number, _OPERAND.findall(statement)[1], targets)
+            elif statement and not statement.startswith(".reg"):
                 negated, guard, name, operands = _STATEMENT.match(statement).groups()
                 words = name.replace("::cta", "").split(".")
                 found.append(

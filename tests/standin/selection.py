@@ -18,6 +18,12 @@ SAMPLE = (
     r"::test_cases\[gpu-luong.*-float32",
     r"::test_cases\[gpu-mix\(sources=9.*-bfloat16",
     r"::test_cases\[gpu-mix.*norm=token.*-float32",
+    # Generated kernels: block-diagonal products, chained ones, and both persistent strategies.
+    r"::test_cases\[gpu-SLSTM.*-float32",
+    r"::test_cases\[gpu-CfC.*-bfloat16",
+    r"::test_each_persistent_strategy\[gpu-(lstm-cooperative|spikes-resident)-float16",
+    r"::test_each_operation_rounds_as_torchs_does\[gpu",
+    r"::test_random_programs_on_triton\[gpu-0",
     # Streams, graphs and devices.
     r"::test_repeated_runs_and_a_second_stream.*hidden_size=64.*-resident",
     r"::test_both_passes_replay_in_a_cuda_graph.*hidden_size=64.*-resident",

@@ -5,11 +5,14 @@ import pytest
 import torch
 from support import python
 
+from recurra._adopt.convert import TO_RECURRA
+from recurra._cell import cpu as cell_cpu
 from recurra._core import extension
 from recurra._recurrence import cpu
 from recurra._tools import check
-from recurra._tools.benchmarks import contenders
+from recurra._tools.benchmarks import contenders, sweep
 from recurra._tools.benchmarks.recurrence import RecurrentRow
+from recurra._tools.benchmarks.report import _losses
 from recurra._tools.benchmarks.rows import ROWS
 from recurra._tools.cli import main
 from recurra._tools.oracle.recurrence_cases import CASES
@@ -101,6 +104,19 @@ def test_bench_writes_a_table_json_and_a_chart(capsys, tmp_path):
     assert "yours" in (tmp_path / "r.svg").read_text()
 
 
+def test_the_sweep_covers_every_drop_in_and_names_the_slowest(capsys):
+    modules = {getattr(row, "module", "MultiheadAttention") for row in sweep.ROWS}
+    assert modules == {kind.__name__ for kind in TO_RECURRA}
+    assert {row.name for row in sweep.ROWS} == {"small", "wide", "short", "bfloat16", "float16"}
+    rows = bench_json(capsys, "--sweep", "float16", "--mode", "infer")["rows"]
+    assert len(rows) == 8 and list(rows[0]["ms"]) == ["recurra", "torch", "enabled"]
+    rows[0]["ms"] = {"recurra": 1.0, "torch": 2.0, "enabled": 4.0}
+    assert "1 of 2 times are under 0.95x" in (verdict := _losses(rows[:1]))
+    assert verdict.endswith("0.50x  float16 LSTM 128>128, T 16, B 8, infer, enabled")
+    assert main([*QUICK, "--sweep", "small", "--mode", "infer"]) == 0
+    assert "times are under 0.95x torch" in capsys.readouterr().out
+
+
 def test_bench_measures_memory():
     shape = [*SHAPE, "--steps", "500", "--batch", "2000", "--mode", "infer", "--memory", "--json"]
     (row,) = json.loads(python("-m", "recurra", *QUICK, *shape).stdout)["rows"]
@@ -142,6 +158,15 @@ def test_the_other_peers_compute_the_same(row, monkeypatch):
             workload.check(calls | {"recurra": wrong})
 
 
+def test_a_kinked_row_still_has_its_gradients_compared(monkeypatch):
+    (row,) = (row for row in ROWS if row.name == "sligru")
+    workload = row.tiny().stretched(9).workload(torch.device("cpu"), torch.float32)
+    right = cell_cpu.weight_gradient
+    monkeypatch.setattr(cell_cpu, "weight_gradient", lambda *given: right(*given) * (1 + 1e-6))
+    with pytest.raises(contenders.DisagreementError):
+        workload.check({name: workload.contender(name) for name in ("recurra", "torch")})
+
+
 def test_bench_gives_the_mix_as_a_share_of_a_copy(capsys):
     assert main([*QUICK, "mix", "additive-step", "--mode", "infer"]) == 0
     output = capsys.readouterr().out
@@ -164,6 +189,7 @@ def test_bench_gives_the_mix_as_a_share_of_a_copy(capsys):
         (["bench", *SHAPE, "--module", "GRUCell", "--ragged"], "--ragged does not apply"),
         (["bench", "--json", "no/such/folder.json"], "--json: cannot write"),
         (["bench", "--chart", "chart.docx"], "--chart"),
+        (["bench", "--sweep", "--dtype", "bf16"], "--sweep has its own shapes"),
         (["check", "--compile-for", "h100"], "--compile-for"),
         (["check", "--rows"], "--rows needs --compile-for"),
     ],

@@ -14,10 +14,9 @@ import gpu_sweep as sweep
 from recurra._tools.benchmarks import timing
 from recurra._tools.benchmarks.recurrence import RecurrentRow
 from recurra._tools.oracle.results import leaves
-from recurra.kernels.common import defaults, launch
+from recurra.kernels.common import defaults, launch, plans
 from recurra.kernels.common.cards import typical_card
 from recurra.kernels.recurrence import launchers as recurrence
-from recurra.kernels.recurrence import plans
 
 CPU = torch.device("cpu")
 GRU = RecurrentRow("", "", "GRU", 3, 9, 3, 2, train=True)

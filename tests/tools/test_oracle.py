@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from recurra._tools.oracle.attention_cases import AttentionCase
+from recurra._tools.oracle.cell_cases import CellCase
 from recurra._tools.oracle.compare import Oracle
 from recurra._tools.oracle.decoder_cases import DecoderCase
 from recurra._tools.oracle.mix_cases import MixCase
@@ -72,6 +73,23 @@ def test_a_wrong_kernel(kernel, family, case, name, monkeypatch):
     monkeypatch.setattr(backend, name, wrong)
     verdict = Oracle.of(case, torch.float32).judge(kernel.backend, kernel.device)
     assert not verdict.passed and ("gradient" in verdict.tensor) == (name == "backward")
+
+
+@pytest.mark.parametrize("reverse", [False, True], ids=["forward", "backward"])
+def test_a_wrong_loop_of_a_cell(kernel, reverse, monkeypatch):
+    backend = importlib.import_module(
+        f"recurra._cell.{'cpu' if kernel.backend == 'cpu' else 'gpu'}"
+    )
+    right = backend.run_loop
+
+    def wrong(route, loop, timeline, *rest):
+        return scaled(
+            right(route, loop, timeline, *rest), 1.001 if timeline.reverse == reverse else 1
+        )
+
+    monkeypatch.setattr(backend, "run_loop", wrong)
+    verdict = Oracle.of(CellCase("MGU"), torch.float32).judge(kernel.backend, kernel.device)
+    assert not verdict.passed and ("gradient" in verdict.tensor) == reverse
 
 
 def test_stock_results_that_are_not_finite_set_no_standard():

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from recurra._attention import cpu, sdpa, validate
-from recurra._attention.config import AttentionConfig, Inputs, keeps_scores
+from recurra._attention.config import AttentionConfig, Inputs, keeps_scores, new_like, new_reserve
 from recurra._attention.op import AttentionOp
 from recurra._compat import is_profiling
 from recurra._core import dispatch
 from recurra._core.autocast import autocast_dtype, cast
 from recurra._core.call import Call
 from recurra._core.dtypes import Tensors
-from recurra._core.modes import needs_gradient, quiet_tracer
+from recurra._core.modes import PLAIN_TYPES, needs_gradient, quiet_tracer
 from recurra._core.profiling import named
 from recurra._core.routing import Route
 
@@ -53,18 +53,35 @@ def attend(
 class AttentionCall(Call):
     """Its tensors are the fields of `Inputs`."""
 
+    PLANS_ON_CPU = True
+
     def __init__(self, config: AttentionConfig) -> None:
         self.config = config
 
     def fast_path(self, arguments: Tensors) -> Any:
         config, query = self.config, arguments[0]
-        if not query.is_contiguous() or needs_gradient(arguments):
+        if not query.is_cpu or type(query) not in PLAIN_TYPES:
             return None
-        if query.shape[-2] != 1 and sdpa.could_run(config, arguments):
+        if config.dropout_p and arguments[-1] is None:  # the seed has yet to be drawn
             return None
+        if query.shape[-2] != 1 and sdpa.could_run(config, arguments) and sdpa.may_win(arguments):
+            return None
+        if needs_gradient(arguments):
+            return self._train(Inputs(*arguments))
+        context = None if query.is_contiguous() else new_like(query, query.shape[-1])
         if is_profiling():
-            return named(AttentionOp.NAME, query, cpu.try_forward, config, arguments, None, None)
-        return cpu.try_forward(config, arguments, None, None)
+            return named(AttentionOp.NAME, query, cpu.try_forward, config, arguments, context, None)
+        return cpu.try_forward(config, arguments, context, None)
+
+    def _train(self, inputs: Inputs) -> Any:
+        query, key = inputs[:2]
+        if type(key) not in PLAIN_TYPES or key.is_nested or key.dim() != query.dim():
+            return None
+        op = self.op(inputs)
+        reserve = new_reserve(op.config, inputs, op.keep_scores)
+        given = (op.config, inputs, new_like(query, query.shape[-1]), reserve)
+        results = named(op.NAME, query, cpu.try_forward, *given)
+        return results and op.recorded(inputs, (results, reserve))
 
     def autocast(self, arguments: Tensors) -> Tensors:
         dtype, bias = autocast_dtype(arguments[0]), arguments[4]

@@ -6,10 +6,13 @@ queries and keys and V of the values.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from recurra._core.dtypes import compute_dtype
 from recurra._core.modes import is_known
@@ -37,6 +40,23 @@ class Inputs(NamedTuple):
         return *self.query.shape[:-1], self.key.shape[-2]
 
     @property
+    def has_key_bias(self) -> bool:
+        """Whether several queries share the bias. Its gradient is then summed over them at once."""
+        bias = self.bias
+        return bias is not None and self.query.shape[-2] > 1 and bias.shape[-2:-1] in ((), (1,))
+
+    @property
+    def bias_sums_shape(self) -> tuple[int, ...]:
+        """Of the bias's gradient, as a kernel gives it."""
+        *leading, queries, keys = self.scores_shape
+        return *leading, 1 if self.has_key_bias else queries, keys
+
+    def kernel_needs(self, needs: Sequence[bool]) -> tuple[bool, ...]:
+        """A bias that a query's keys share has no effect on its softmax, and a gradient of zero."""
+        varies = self.bias is not None and self.bias.shape[-1] == self.key.shape[-2]
+        return *needs[:4], needs[4] and varies, *needs[5:]
+
+    @property
     def is_empty(self) -> bool:
         return bool(self.query.numel() == 0 or self.value.numel() == 0)
 
@@ -62,14 +82,29 @@ def new_like(tensor: Tensor, width: int) -> Tensor:
     shape = (*tensor.shape[:-1], width)
     if tensor.is_contiguous():
         return tensor.new_empty(shape)
-    strides, order = tensor.stride(), [0]
-    for axis in range(1, tensor.dim() - 1):  # sorted() cannot take symbolic strides
+    if type(tensor) is Tensor and not is_compiling():
+        return tensor.new_empty_strided(shape, _dense_strides(shape, tensor.stride()))
+    order = _order(tensor.stride())
+    return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
+
+
+def _order(strides: Sequence[int]) -> list[int]:
+    """The axes from the outermost to the innermost, which is the last."""
+    order = [0]
+    for axis in range(1, len(strides) - 1):  # sorted() cannot take symbolic strides
         place = len(order)
         while place and 0 < strides[order[place - 1]] < strides[axis]:
             place -= 1
         order.insert(place, axis)
-    order.append(tensor.dim() - 1)
-    return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
+    return [*order, len(strides) - 1]
+
+
+@lru_cache(maxsize=256)
+def _dense_strides(shape: tuple[int, ...], like: tuple[int, ...]) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(_order(like)):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
 
 
 def new_reserve(config: AttentionConfig, inputs: Inputs, keep_scores: bool) -> Tensor:

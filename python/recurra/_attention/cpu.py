@@ -13,6 +13,10 @@ from recurra._core.extension import DECLINED, cpu, made_readable
 # Runs without gradients and without prior validation: it gives None for anything that it cannot
 # take as it is. Takes (config, inputs, None, None).
 try_forward: Any = cpu.attention_forward if cpu else lambda *_: None
+# The same for the backward pass. Takes (config, inputs, reserve, incoming, results to fill).
+try_backward: Any = cpu.attention_backward if cpu else lambda *_: False
+# The same for heads that have not been split; csrc/python/attention.h has its arguments.
+try_self_attention: Any = cpu.self_attention if cpu else lambda *_: None
 
 
 def forward(
@@ -42,7 +46,7 @@ def backward(
     """
     query = inputs.query
     heads = query.shape[1] if query.dim() == 4 else 1
-    shapes = ((heads, query.shape[-1]), inputs.scores_shape, query.shape[:-1])
+    shapes = ((heads, query.shape[-1]), inputs.bias_sums_shape, query.shape[:-1])
     results = (
         *(new_like(t, t.shape[-1]) if needs[i] else None for i, t in enumerate(inputs[:3])),
         *(reserve.new_empty(shape) if needs[i] else None for i, shape in enumerate(shapes, 3)),

@@ -42,6 +42,7 @@ class AttentionTrial(Trial):
     single: bool  # there is one query
     layouts: tuple[Layout | None, ...]  # of the inputs up to the mask; None for an absent one
     has_lengths: bool
+    key_bias: bool  # the queries share a bias that wants a gradient
     wanted: tuple[bool, ...]  # which of the inputs want a gradient
     keeps_products: bool  # a dot score is kept for the backward pass
     sdpa: bool
@@ -81,7 +82,7 @@ class AttentionTrial(Trial):
             lambda: numbers.uniform(heads, 1, keys, self.width),
             lambda: numbers.uniform(heads, 1, keys, self.value_width),
             lambda: numbers.uniform(self.width, low=-spread, high=spread),
-            lambda: numbers.uniform(1, 1, queries, keys),
+            lambda: numbers.uniform(1, 1, 1 if self.key_bias else queries, keys),
             lambda: numbers.uniform(heads, 1, queries, low=0, high=keys),
             lambda: numbers.flags(heads, 1, 1, keys, share=0.9),
         ]
@@ -111,7 +112,8 @@ def autotune(
     """`sdpa_call` is given if scaled_dot_product_attention may run this call, and runs it."""
     inputs = Inputs(*tensors)
     config, query, (*leading, queries, keys) = op.config, inputs.query, inputs.scores_shape
-    width, wanted, is_dot = query.shape[-1], tuple(needs[:_FLOATS]), inputs.weight is None
+    width, is_dot = query.shape[-1], inputs.weight is None
+    wanted = inputs.kernel_needs(needs)[:_FLOATS]
     trial = AttentionTrial(
         type(op),
         query.dtype,
@@ -129,6 +131,7 @@ def autotune(
         single=queries == 1,
         layouts=kernels.layouts(inputs),
         has_lengths=inputs.key_lengths is not None,
+        key_bias=wanted[4] and inputs.has_key_bias,
         wanted=wanted,
         keeps_products=is_dot and any(wanted) and op.keep_scores,
         sdpa=sdpa_call is not None,

@@ -37,13 +37,24 @@ class AttentionOp(Op):
     def backward(
         self, route: Route, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
     ) -> Tensors:
-        grads = self.backend(route).backward(
-            self.config, Inputs(*tensors), reserve, incoming, needs
-        )
+        inputs = Inputs(*tensors)
+        wanted = inputs.kernel_needs(needs)
+        grads = self.backend(route).backward(self.config, inputs, reserve, incoming, wanted)
         for index in (3, 4):  # the weight and the bias
-            if needs[index]:
+            if needs[index] and not wanted[index]:
+                grads[index] = tensors[index].new_zeros(tensors[index].shape)
+            elif needs[index]:
                 grads[index] = grads[index].sum_to_size(tensors[index].shape).to(tensors[index])
         return *grads, None, None, None
+
+    def try_backward(
+        self, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
+    ) -> Tensors | None:
+        if any(needs[3:]):
+            return None
+        grads = [new_like(t, t.shape[-1]) if needs[i] else None for i, t in enumerate(tensors[:3])]
+        given = (self.config, tuple(tensors), reserve, tuple(incoming), (*grads, None, None, None))
+        return (*grads, *[None] * 6) if cpu.try_backward(*given) else None
 
     def try_forward(self, tensors: Tensors, save: bool) -> Any:
         if save or self.config.dropout_p or not tensors[0].is_contiguous():

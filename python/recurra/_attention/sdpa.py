@@ -22,7 +22,9 @@ _FEWEST_QUERIES, _MOST_KEYS = 32, 2048
 _FEWEST_KEYS = 16
 # On a GPU, torch's fused kernels take no wider head, and no more heads or sequences.
 _WIDEST, _MOST_PROGRAMS = 256, 65535
-_HAS_BFLOAT16 = has_avx512_bfloat16()
+# Up to this many keys, recurra has a CPU kernel for short heads, and less to do in Python.
+_SHORT = 32
+HAS_BFLOAT16 = has_avx512_bfloat16()
 
 
 def could_run(config: AttentionConfig, tensors: Sequence[Any]) -> bool:
@@ -54,14 +56,27 @@ def can_run(config: AttentionConfig, inputs: Inputs) -> bool:
     return fused and is_safe_on_a_gpu(config, inputs)
 
 
-def is_faster(inputs: Inputs) -> bool:
-    """For a call that it can run. On a GPU this is the fixed rule, for when nothing is measured."""
-    query, known = inputs.query, modes.is_known
-    if query.is_cuda:
+def may_win(tensors: Sequence[Any]) -> bool:
+    """For a CPU call with a valid query, whose other tensors have not been checked."""
+    key = tensors[1]
+    if type(key) not in modes.PLAIN_TYPES or key.is_nested or key.dim() < 3:
         return True
-    if query.dtype.itemsize == 2:  # torch needs the hardware's products to be quick in 16 bits
-        return query.dtype == torch.bfloat16 and _HAS_BFLOAT16
-    return known(query.shape[-2] < _FEWEST_QUERIES) or known(inputs.key.shape[-2] > _MOST_KEYS)
+    return is_faster(tensors)
+
+
+def is_faster(inputs: Sequence[Any]) -> bool:
+    """For a call that it can run. On a GPU this is the fixed rule, for when nothing is measured."""
+    query = inputs[0]
+    return query.is_cuda or is_faster_on_a_cpu(query.dtype, query.shape[-2], inputs[1].shape[-2])
+
+
+def is_faster_on_a_cpu(dtype: torch.dtype, queries: int, keys: int) -> bool:
+    known = modes.is_known
+    if known(keys <= _SHORT):
+        return False
+    if dtype.itemsize == 2:  # torch needs the hardware's products to be quick in 16 bits
+        return dtype == torch.bfloat16 and HAS_BFLOAT16
+    return known(queries < _FEWEST_QUERIES) or known(keys > _MOST_KEYS)
 
 
 def is_safe_on_a_gpu(config: AttentionConfig, inputs: Inputs) -> bool:

@@ -20,6 +20,10 @@ _FARTHEST = 2**40
 def as_config(
     scale: Any, causal: Any, window: Any, offset: Any, dropout_p: Any, need_weights: Any
 ) -> AttentionConfig:
+    usual = type(causal) is type(need_weights) is bool and type(scale) is type(dropout_p) is float
+    usual = usual and window is None and type(offset) is int and not (offset or dropout_p)
+    if usual and 0 < scale < math.inf:  # a small call cannot afford the checks below
+        return AttentionConfig(scale, causal, -1, 0, 0.0, need_weights)
     if not checks.is_number(scale):
         raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
     if isinstance(scale, float) and not -math.inf < scale < math.inf:

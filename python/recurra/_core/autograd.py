@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._compat import disable_autocast, has_storage, plain_apply
+from recurra._compat import disable_autocast, has_storage, is_profiling, plain_apply
 from recurra._core import modes, routing
 from recurra._core.dtypes import Tensors
 from recurra._core.profiling import named
@@ -49,8 +49,15 @@ class _Recurra(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         route, op, needs = ctx.route, ctx.op, ctx.needs_input_grad[1:]
         reserve, *tensors = ctx.saved_tensors
-        if all(grad is None for grad in incoming):
+        for grad in incoming:
+            if grad is not None:
+                break
+        else:
             return None, *[None] * len(needs)
+        if route.backend == "cpu" and not (torch.is_grad_enabled() or is_profiling()):
+            lean = op.save is None and modes.is_plain_eager()
+            if lean and (found := op.try_backward(tensors, reserve, incoming, needs)):
+                return None, *found
         reason = "double backward" if torch.is_grad_enabled() else modes.why_unreadable(incoming)
         if reason and route.forced:
             raise routing.refusal(route.backend, reason)

@@ -18,6 +18,9 @@ class Call:
     """
 
     HAS_CUDA = False  # whether it has kernels in CUDA C++
+    PLANS_ON_CPU = (
+        False  # whether many CPU calls miss its fast path, so that routes are worth keeping
+    )
     has_loop = False  # whether torch.jit.trace would unroll its reference
     in_op = False  # whether it is the body of a registered op
 

@@ -44,6 +44,7 @@ def _route_and_run(call: Call, arguments: Tensors, owner: object) -> Any:
         plans.remember(call, arguments, route, tensors)
     else:
         route = call.untuned(route, tensors)
-    if not call.in_op:
-        routing.announce(owner, route)
+        if call.PLANS_ON_CPU and route.backend in ("cpu", "sdpa") and not recorded:
+            plans.remember(call, arguments, route, tensors)
+    routing.announce(routing.IN_GRAPH if call.in_op else owner, route)
     return call.run(route, tensors)

@@ -17,7 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._compat import below_autograd, is_function_mode_enabled, is_profiling, wrap_call
+from recurra._compat import (
+    below_autograd,
+    is_function_mode_enabled,
+    is_lowering_to_core_aten,
+    is_profiling,
+    wrap_call,
+)
 from recurra._core import autograd, dispatch, routing
 from recurra._core.clean_thread import run_in_clean_thread
 from recurra._core.dtypes import Tensors
@@ -84,11 +90,24 @@ def _forward_with_autograd(kind: type[Op], save: bool, *arguments: Any) -> Any:
     if route.backend == "reference" or op.is_empty(tensors):
         op.validate(tensors)
         return _filled(like, op.run(route, tensors))
+    if not save and is_lowering_to_core_aten() and op.can_unroll(tensors):
+        return _decomposed(op, tensors)
     with below_autograd():
         *results, reserve = getattr(torch.ops.recurra, op.NAME)(save or train, *arguments)
     if train:
         results = list(autograd.record(route, op, tensors, (op.only_present(results), reserve)))
     return _filled(like, (*results, None if train and not save else reserve))
+
+
+def _decomposed(op: Op, tensors: Tensors) -> Any:
+    """The reference's ATen ops, which a runtime without recurra has."""
+    # The graph's later views rely on the kernels' layout.
+    pairs = zip(op.reference(tensors), op.new_results(tensors), strict=True)
+    results = [
+        part if part is None else part.contiguous() if laid.is_contiguous() else laid.copy_(part)
+        for part, laid in pairs
+    ]
+    return _filled(tensors[0], [*results, None])
 
 
 def _forward_fake(kind: type[Op], save: bool, *arguments: Any) -> tuple[Tensor, ...]:

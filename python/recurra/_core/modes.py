@@ -22,7 +22,7 @@ from recurra._compat import (
 )
 from recurra._core.dtypes import Tensors
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def needs_gradient(tensors: Tensors) -> bool:
@@ -94,7 +94,7 @@ def why_unreadable(tensors: Tensors) -> str:
             continue
         if dual and forward_ad.unpack_dual(tensor).tangent is not None:
             return "forward-mode differentiation"
-        if not captured and type(tensor) not in _PLAIN_TYPES:
+        if not captured and type(tensor) not in PLAIN_TYPES:
             return f"{type(tensor).__name__} is a tensor subclass"
         if not captured and not has_storage(tensor):
             return "a tensor is batched by vmap"
@@ -103,7 +103,7 @@ def why_unreadable(tensors: Tensors) -> str:
 
 def is_known(condition: bool) -> bool:
     """False for a condition on a dynamic size, on which a compiler would otherwise specialise."""
-    if not is_compiling() and type(condition) is bool:
+    if not is_dynamo_compiling() and type(condition) is bool:
         return condition
     if isinstance(condition, Tensor):  # a size under torch.jit.trace
         return False
@@ -116,7 +116,7 @@ def has_values(tensor: Tensor) -> bool:
     """Whether Python may look at a tensor's numbers, which no graph would then do."""
     return not (
         is_dynamo_compiling()
-        or type(tensor) not in _PLAIN_TYPES
+        or type(tensor) not in PLAIN_TYPES
         or dispatch_mode_count()
         or is_jit_tracing()
         or not has_storage(tensor)

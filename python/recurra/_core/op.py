@@ -42,6 +42,10 @@ class Op(Call):
     def reference(self, tensors: Tensors) -> Tensors:
         raise NotImplementedError
 
+    def can_unroll(self, tensors: Tensors) -> bool:
+        """Whether the reference can be traced: the length of its loop must be a plain number."""
+        return not self.has_loop or isinstance(tensors[0].shape[0], int)
+
     def forward(self, route: Route, tensors: Tensors, save: bool) -> tuple[Tensors, Any]:
         """The results and, if `save`, the reserve."""
         raise NotImplementedError
@@ -55,6 +59,12 @@ class Op(Call):
     ) -> Tensors:
         """The gradient of each tensor that needs one, from those of the results."""
         raise NotImplementedError
+
+    def try_backward(
+        self, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
+    ) -> Tensors | None:
+        """The same on the CPU, by a native entry that checks all that it is given; or None."""
+        return None
 
     def arguments(self, tensors: Tensors) -> Sequence[Any]:
         """Those of the registered op, after `save`."""
@@ -107,10 +117,13 @@ class Op(Call):
         train = self.save is None and modes.needs_gradient(arguments)
         if not (done := self.try_forward(arguments, train or bool(self.save))):
             return None
-        route = _ON_CPU[routing.settings().forced is not None]
         if train:
-            return autograd.record(route, self, arguments, done)
-        return self._returned(route, *done)
+            return self.recorded(arguments, done)
+        return self._returned(_ON_CPU[routing.settings().forced is not None], *done)
+
+    def recorded(self, tensors: Tensors, done: Any) -> Tensors:
+        """The results of `try_forward`, with their derivative."""
+        return autograd.record(_ON_CPU[routing.settings().forced is not None], self, tensors, done)
 
     def run(self, route: Route, tensors: Tensors) -> Tensors:
         train = self.save is None and modes.needs_gradient(tensors)

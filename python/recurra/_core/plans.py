@@ -1,4 +1,4 @@
-"""The routes and launch plans of GPU calls, kept for the next call with the same signature.
+"""Routes and launch plans, on a GPU and for attention, kept for the next call of a signature.
 
 That call is neither validated nor routed again. A signature holds the tensors' devices, dtypes,
 shapes, strides and alignment, and every switch that bears on the route. It holds no value, stream

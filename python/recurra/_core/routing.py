@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from recurra._compat import is_counting_flops
 from recurra._core import cuda_extension, extension
 from recurra._core.dtypes import KERNEL_DTYPES, Tensors
 from recurra._core.modes import why_unreadable
@@ -25,6 +26,7 @@ ON_GPU = BACKENDS[2:]
 
 class Route(NamedTuple):
     # One of BACKENDS; torch's own code, "sdpa" or "stock"; or "op", for a tracer to record.
+    # `Recurrent` also announces its Python "loop", and the "stages" of a fused cell.
     backend: str
     reason: str = ""  # why it is the reference or stock torch
     forced: bool = False
@@ -34,7 +36,8 @@ class Route(NamedTuple):
     plan: Any = None  # the launches of its forward pass, for calls of one signature
 
 
-# Is told of each call: the module that made it, if any, and the route that it takes.
+# Is told of each call: the module that made it, None or IN_GRAPH; and the route that it takes.
+IN_GRAPH = object()
 Observer = Callable[[object, Route], None]
 
 
@@ -42,6 +45,7 @@ class _Settings(NamedTuple):
     forced: str | None = None
     observer: Observer | None = None
     strategy: str = ""
+    inlined: bool = False
 
 
 _DEFAULT = _Settings()
@@ -94,6 +98,13 @@ def strategy(name: str) -> Iterator[None]:
 
 
 @contextmanager
+def inlined() -> Iterator[None]:
+    """Calls run on their reference, even while another thread compiles or exports."""
+    with _using(_Settings("reference", inlined=True)):
+        yield
+
+
+@contextmanager
 def observe(observer: Observer) -> Iterator[None]:
     with _using(_settings.get()._replace(observer=observer)):
         yield
@@ -131,6 +142,8 @@ def choose(tensors: Tensors, has_cuda: bool = False) -> Route:
     """The backend for validated tensors, by the dtype and device of the first."""
     like = tensors[0]
     compiling = is_compiling()  # a compiled graph holds the op, which chooses again as it runs
+    if compiling and not is_dynamo_compiling() and _settings.get().inlined:
+        compiling = False
     forced = None if compiling else _settings.get().forced
     name = forced or usual_backend(like)
     if name == "reference":
@@ -142,8 +155,8 @@ def choose(tensors: Tensors, has_cuda: bool = False) -> Route:
     elif reason := why_unavailable(name, like.device):
         if not forced and not compiling and like.device.type in ("cpu", "cuda"):
             _warn_once(reason)
-    else:
-        reason = why_unreadable(tensors)
+    elif not (reason := why_unreadable(tensors)) and not (forced or compiling):
+        reason = "FlopCounterMode is active" if is_counting_flops() else ""
 
     if not reason:
         return Route(name, forced=forced is not None)

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 from recurra._attention import reference as attention
 from recurra._decoder.config import ATTENTION, Decoding
-from recurra._recurrence.reference import CELLS, State
+from recurra._recurrence.reference import State, next_state
 
 
 def forward(call: Decoding) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -34,7 +34,7 @@ def forward(call: Decoding) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
             if i and inputs.dropout_mask is not None:
                 x = x * inputs.dropout_mask[i - 1, t]
             x, r = linear(x, w.ih, w.bias_ih), linear(states[i][0], w.hh, w.bias_hh)
-            states[i] = CELLS[call.kind](x if i else x + gates, r, states[i], w, call.options)
+            states[i] = next_state(call.config(i), x if i else x + gates, r, states[i], w)
             x = states[i][0]
         if call.feeds:
             x = fed = linear(torch.cat([attend(), x], -1), inputs.output_weight).tanh()

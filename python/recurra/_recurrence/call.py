@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,13 +14,14 @@ from torch.nn.utils.rnn import PackedSequence
 from recurra._compat import disable_dynamo, is_profiling
 from recurra._core.autocast import autocast_dtype, cast
 from recurra._core.call import Call
+from recurra._core.casts import cast_weights
 from recurra._core.checks import check_tensor
 from recurra._core.dispatch import run as dispatch
 from recurra._core.dtypes import Tensors
-from recurra._core.modes import needs_gradient
+from recurra._core.modes import is_plain_eager, needs_gradient
 from recurra._core.profiling import named
-from recurra._core.routing import Route
-from recurra._recurrence import cpu, stack, validate
+from recurra._core.routing import Route, settings
+from recurra._recurrence import cpu, normed, stack, stock, validate
 from recurra._recurrence.config import (
     CELLS,
     LSTM,
@@ -30,6 +32,7 @@ from recurra._recurrence.config import (
     Masks,
     RNNConfig,
 )
+from recurra._recurrence.losses import why_torch_wins
 from recurra._recurrence.op import LayerOp
 from recurra._recurrence.options import MaskRequest, as_masks
 
@@ -89,6 +92,13 @@ def _both_or_neither(size: int, bias_ih: Any, bias_hh: Any) -> list[Tensor]:
     return []
 
 
+@lru_cache(maxsize=256)
+def _only_layer(fields: ConfigFields) -> tuple[LayerOp | None, bool]:
+    """The op of a stack that has one layer, and whether that is batch-first."""
+    config = RNNConfig(*fields)
+    return LayerOp(config.layer(0)) if config.layers == 1 else None, config.batch_first
+
+
 class RNNCall(Call):
     """Its arguments are (input, h0, c0, weights), and its tensors those of a `LayerOp`."""
 
@@ -131,26 +141,46 @@ class RNNCall(Call):
         request, masks = self.request, None
         if self.dropout or self.packed is not None:
             return None
-        if request is not None:
+        if request is None:
+            if (reason := why_torch_wins(self.fields, input)) and not settings().forced:
+                return self.step_on_torch(reason, arguments)
+        else:
             if request.zoneout or request.recurrent_dropout:
                 return None
             if request.lengths is not None or request.reset is not None:
                 masks = (None, request.lengths, request.reset, None, None)
         if is_grad_enabled() and needs_gradient((input, h0, c0, *weights)):
-            return None if masks else self._train_one_layer(input, (h0, c0, *weights, *NO_MASKS))
+            return None if masks else self._train_one_layer(input, h0, c0, weights)
         if is_profiling():
             given = (self.fields, input, h0, c0, weights, masks, None)
             return named(LayerOp.NAME, input, cpu.try_forward, *given)
         return cpu.try_forward(self.fields, input, h0, c0, weights, masks, None)
 
-    def _train_one_layer(self, input: Any, others: Tensors) -> Any:
+    def step_on_torch(self, reason: str, arguments: Tensors) -> Any:
+        """Validation would make a narrow step slower than torch's, whose op checks the sizes."""
+        input, h0, c0, weights = arguments
         config = RNNConfig(*self.fields)
-        if config.layers > 1 or not cpu.is_batch(config, input):
+        plain = all(h is None or (type(h) is Tensor and h.dim() == 2) for h in (h0, c0))
+        if not (config.single_step and plain):
             return None
-        if not config.batch_first:
-            return LayerOp(config).fast_path((input, *others))
-        results = LayerOp(config.layer(0)).fast_path((input.transpose(0, 1), *others))
-        return results and (results[0].transpose(0, 1), *results[1:])
+        try:
+            return stock.forward(config, input, h0, c0, weights, NO_MASKS)
+        except (RuntimeError, TypeError):
+            return None  # validation then names the argument
+
+    def _train_one_layer(self, input: Any, h0: Any, c0: Any, weights: list[Any]) -> Any:
+        op, batch_first = _only_layer(self.fields)
+        if op is None or type(input) is not Tensor or not input.is_cpu:
+            return None
+        if batch_first and not cpu.is_batch(op.config, input):
+            return None
+        x = input.transpose(0, 1) if batch_first else input
+        if not (
+            done := named(op.NAME, x, cpu.try_forward, op.config, x, h0, c0, weights, None, True)
+        ):
+            return None
+        results = op.recorded((x, h0, c0, *weights, *NO_MASKS), done)
+        return (results[0].transpose_(0, 1), *results[1:]) if batch_first else results
 
     def autocast(self, arguments: Tensors) -> Tensors:
         input, h0, c0, weights = arguments
@@ -159,7 +189,7 @@ class RNNCall(Call):
         keeps_state = dtype and input.is_cpu and config.single_step and config.cell.gates > 1
         if keeps_state and getattr(h0 if c0 is None else c0, "dtype", None) == torch.float32:
             dtype = torch.float32
-        return *[cast(t, dtype) for t in (input, h0, c0)], [cast(w, dtype) for w in weights]
+        return *[cast(t, dtype) for t in (input, h0, c0)], cast_weights(weights, dtype)
 
     def signature(self, arguments: Tensors) -> tuple[Hashable, tuple[Any, ...]]:
         input, h0, c0, weights = arguments
@@ -192,13 +222,26 @@ class RNNCall(Call):
         return LayerOp(self.config).is_empty(tensors)
 
     def autotune(self, route: Route, tensors: Tensors, needs: Sequence[bool]) -> Route:
+        if normed.covers(self.config):  # its loop is tuned when it runs
+            return self.untuned(route, tensors)
         layerwise = self.dropout > 0 and self.config.layers > 1
         op = LayerOp(self.config)
         return op.backend(route).autotune(route, op, tensors, needs, stack.run, layerwise)  # type: ignore[no-any-return]
 
+    def untuned(self, route: Route, tensors: Tensors) -> Route:
+        if normed.covers(self.config) and self.config.single_step and not route.forced:
+            return Route("reference", route.reason or "a time loop gains nothing on one step")
+        plain = self.request is None and self.packed is None and is_plain_eager()
+        if route.backend != "cpu" or route.forced or not plain or self.is_empty(tensors):
+            return route
+        reason = why_torch_wins(self.config, tensors[0])
+        return Route("stock", reason) if reason and self.config.options == PLAIN else route
+
     def plan(self, route: Route, tensors: Tensors) -> Route | None:
         """A packed batch's sizes are values, which must be checked."""
-        return None if self.packed else LayerOp(self.config).with_launches(route, tensors)
+        if self.packed or normed.covers(self.config):
+            return None
+        return LayerOp(self.config).with_launches(route, tensors)
 
     def run(self, route: Route, tensors: Tensors) -> tuple[Any, Any, Any]:
         output, h, c = stack.run(route, self.config, tensors, self.dropout or None)
@@ -206,7 +249,11 @@ class RNNCall(Call):
             return PackedSequence(output, *packed[1:]), *_reorder(packed.unsorted_indices, h, c)
         if self.unbatched:
             output, h, c = (t if t is None else t.squeeze(-2) for t in (output, h, c))
-        return output.transpose(0, 1) if self.transposed else output, h, c
+        if not self.transposed:
+            return output, h, c
+        # In place, as in torch, because a view refuses `detach_`. cuDNN saves its output, though.
+        in_place = route.backend != "stock" and is_plain_eager()
+        return output.transpose_(0, 1) if in_place else output.transpose(0, 1), h, c
 
 
 def _sorted(packed: PackedSequence, h: Any, c: Any, masks: Masks) -> tuple[Any, Any, Masks]:

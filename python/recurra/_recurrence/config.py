@@ -44,8 +44,13 @@ NORM_NAMES = ("norm_weight", "norm_bias", "cell_norm_weight", "cell_norm_bias")
 STATISTICS = 16
 
 
+def norm_count(kind: int, norm: int) -> int:
+    """How many of NORM_NAMES a layer has in each direction."""
+    return 2 * (norm if kind == LSTM else min(norm, 1))
+
+
 class CellOptions(NamedTuple):
-    """What torch's cells lack. All but `zoneout` are the LSTM's."""
+    """What torch's cells lack. The clips and `output_tanh` are the LSTM's."""
 
     cell_clip: float | None = None
     proj_clip: float | None = None
@@ -141,7 +146,7 @@ class RNNConfig(NamedTuple):
 
     @property
     def norms_per_direction(self) -> int:
-        return 2 * self.options.norm
+        return norm_count(self.kind, self.options.norm)
 
     @property
     def zoned_size(self) -> int:

@@ -16,8 +16,11 @@ from recurra._core.extension import DECLINED, cpu, made_readable
 from recurra._recurrence.config import Masks, Result, RNNConfig
 
 # Runs a whole stack without gradients and without prior validation: it gives None for anything
-# that it cannot take as it is. Takes (config, input, h0, c0, weights, masks, reserve).
+# that it cannot take as it is. Takes (config, input, h0, c0, weights, masks, reserve); with
+# True for the last it makes the reserve of one layer, and gives (results, reserve).
 try_forward: Any = cpu.recurrence_forward if cpu else lambda *_: None
+# The same for torch's own arguments. csrc/python/aten.h describes it.
+try_as_aten: Any = cpu.aten_forward if cpu else lambda *_: None
 
 
 def _dense(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -61,11 +64,18 @@ def backward(
     reserve: Tensor,
     incoming: Sequence[Tensor | None],
     needs: Sequence[bool],
+    validated: bool = True,
 ) -> list[Tensor | None]:
-    """From the gradients of (output, h_n, c_n), the needed ones of (input, h0, c0, *weights)."""
+    """From the gradients of (output, h_n, c_n), the needed ones of (input, h0, c0, *weights).
+
+    Empty if the arguments are not `validated`, and the kernel cannot take them as they are.
+    """
     results: list[Tensor | None] | None = cpu.recurrence_backward(
         config, input, list(weights), masks, reserve, list(incoming), list(needs)
-    ) or cpu.recurrence_backward(
+    )
+    if not (results or validated):
+        return []
+    results = results or cpu.recurrence_backward(
         config,
         *made_readable([input]),
         _dense(weights),

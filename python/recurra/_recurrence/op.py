@@ -53,6 +53,10 @@ class LayerOp(Op):
         unrolls = not self.config.single_step and modes.is_onnx_export()
         return (onnx.run if unrolls else reference.forward)(self.config, *grouped(tensors))
 
+    def can_unroll(self, tensors: Tensors) -> bool:
+        is_packed = tensors[-_MASKS] is not None
+        return self.config.single_step or (not is_packed and isinstance(tensors[0].shape[0], int))
+
     def _reserve(self, tensors: Tensors, masks: Masks) -> Tensor:
         """The kernels leave gaps in some, and all that a registered op returns must be defined."""
         reserve = self.new_reserve(tensors)
@@ -87,6 +91,14 @@ class LayerOp(Op):
             route.strategy, self.config, input, weights, masks, reserve, incoming, needs[:-_MASKS]
         )
         return *found, *[None] * _MASKS
+
+    def try_backward(
+        self, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
+    ) -> Tensors | None:
+        masks: Any = tuple(tensors[-_MASKS:])
+        given = (tensors[0], tensors[3:-_MASKS], masks, reserve, incoming, needs[:-_MASKS])
+        found = cpu.backward("", self.config, *given, False)
+        return found and (*found, *NO_MASKS)
 
     def with_launches(self, route: Route, tensors: Tensors) -> Route:
         """With the launch plan of a single layer without masks, if its kernel has one."""

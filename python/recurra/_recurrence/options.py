@@ -69,8 +69,8 @@ def as_options(kind: int, proj_size: int, settings: CellKeywords) -> CellOptions
     checks.check_probability("zoneout", zoneout)
     checks.check_probability("recurrent_dropout", recurrent_dropout)
     clips = (_as_clip("cell_clip", cell_clip), _as_clip("proj_clip", proj_clip))
-    if kind != LSTM and (cell_clip is not None or layer_norm or not output_tanh):
-        raise ValueError("cell_clip, layer_norm and output_tanh are options of an LSTM alone")
+    if kind != LSTM and (cell_clip is not None or not output_tanh):
+        raise ValueError("cell_clip and output_tanh are options of an LSTM alone")
     if proj_clip is not None and not proj_size:
         raise ValueError("proj_clip needs a projection, but proj_size is 0")
     return CellOptions(*clips, norm, float(eps), output_tanh, float(zoneout))
@@ -115,6 +115,8 @@ def check_options(kind: int, proj_size: int, options: CellOptions) -> None:
     """As an op is given them."""
     if options.norm not in _NORMS.values():
         raise ValueError(f"norm must be 0, 1 or 2, got {options.norm}")
+    if options.norm and kind != LSTM:
+        raise ValueError("layer_norm is an option of an LSTM alone in this op")
     settings = CellKeywords(*options[:2], list(_NORMS)[options.norm], *options[3:])
     as_options(kind, proj_size, settings)
 

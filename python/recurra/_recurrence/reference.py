@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +10,10 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from recurra._core.dtypes import compute_dtype
+from recurra._recurrence import definitions
 from recurra._recurrence.config import (
-    GRU,
     JOINT,
     LSTM,
-    RNN_RELU,
-    RNN_TANH,
     CellOptions,
     Masks,
     Result,
@@ -43,28 +41,31 @@ def _lstm(x: Tensor, r: Tensor, state: State, w: Weights, options: CellOptions) 
     if options.norm:
         groups = 1 if options.norm == JOINT else 4
         gates = _normalised(gates, groups, w.norm_weight, w.norm_bias, options.eps)
-    i, f, g, o = gates.chunk(4, -1)
-    c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
+    (c, o), _ = definitions.remember(gates.chunk(4, -1), state[1])
     if options.norm == JOINT:
         c = _normalised(c, 1, w.cell_norm_weight, w.cell_norm_bias, options.eps)
-    c = _clipped(c, options.cell_clip)
-    h = o.sigmoid() * (c.tanh() if options.output_tanh else c)
+    (h, c), _ = definitions.show(c, o, options.cell_clip, options.output_tanh)
     return h if w.hr is None else _clipped(linear(h, w.hr), options.proj_clip), c
 
 
-def _gru(x: Tensor, r: Tensor, state: State, *_: object) -> State:
-    (x_reset, x_z, x_n), (r_reset, r_z, r_n) = x.chunk(3, -1), r.chunk(3, -1)
-    n = (x_n + (x_reset + r_reset).sigmoid() * r_n).tanh()
-    return (n + (x_z + r_z).sigmoid() * (state[0] - n),)
+def next_state(config: RNNConfig, x: Tensor, r: Tensor, state: State, w: Weights) -> State:
+    """Takes x = W_ih input + b_ih, r = W_hh h + b_hh and the state, and gives the next state."""
+    options, gates = config.options, config.cell.gates
+    if config.kind == LSTM:
+        return _lstm(x, r, state, w, options)
 
+    def norm(sums: Any, first: int) -> Any:
+        if w.norm_weight is None or w.norm_bias is None:
+            return sums
+        own = slice(first * config.hidden_size, (first + len(sums)) * config.hidden_size)
+        groups = 1 if options.norm == JOINT else len(sums)
+        found = _normalised(
+            torch.cat(sums, -1), groups, w.norm_weight[own], w.norm_bias[own], options.eps
+        )
+        return found.chunk(len(sums), -1)
 
-# Each takes x = W_ih input + b_ih, r = W_hh h + b_hh and the state, and gives the next state.
-CELLS: dict[int, Callable[[Tensor, Tensor, State, Weights, CellOptions], State]] = {
-    LSTM: _lstm,
-    GRU: _gru,
-    RNN_TANH: lambda x, r, *_: ((x + r).tanh(),),
-    RNN_RELU: lambda x, r, *_: ((x + r).relu(),),
-}
+    cell = definitions.WITHOUT_C[config.kind]
+    return tuple(cell(x.chunk(gates, -1), r.chunk(gates, -1), state[0], norm)[0])
 
 
 class _Step(NamedTuple):
@@ -83,7 +84,7 @@ def _advance(
     if step.cut is not None:
         old = tuple(part.masked_fill(step.cut[:rows], 0) for part in old)
     entering = old[0] if dropout is None else old[0] * dropout[:rows]
-    new = CELLS[config.kind](step.x, linear(entering, w.hh, w.bias_hh), old, w, config.options)
+    new = next_state(config, step.x, linear(entering, w.hh, w.bias_hh), old, w)
     if step.kept is None and not config.options.zoneout:
         return new
     shares: Sequence[Any] = [config.options.zoneout] * len(old)

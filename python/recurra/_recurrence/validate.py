@@ -11,7 +11,7 @@ from torch import Tensor
 
 from recurra._core.checks import check_device, check_like, check_tensor
 from recurra._core.modes import quiet_tracer
-from recurra._recurrence.config import CELLS, RNN_RELU, RNN_TANH, RNNConfig
+from recurra._recurrence.config import CELLS, RNN_RELU, RNN_TANH, RNNConfig, norm_count
 
 
 def _name(config: RNNConfig) -> str:
@@ -189,7 +189,7 @@ def infer_sizes(
 ) -> tuple[int, int, int]:
     """(input_size, hidden_size, proj_size) from the flat weights of `count` layers' directions."""
     quiet_tracer()
-    each = 2 + 2 * bool(bias) + 2 * norm
+    each = 2 + 2 * bool(bias) + norm_count(kind, norm)
     projected = CELLS[kind].has_c and len(weights) == count * (each + 1)
     if len(weights) != count * (each + projected):
         raise RuntimeError(f"weights must hold {count * each} tensors, got {len(weights)}")

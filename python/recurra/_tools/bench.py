@@ -18,7 +18,7 @@ import torch
 from tqdm import tqdm
 
 from recurra._core.table import format_table
-from recurra._tools.benchmarks import memory, report
+from recurra._tools.benchmarks import memory, report, sweep
 from recurra._tools.benchmarks.contenders import Row
 from recurra._tools.benchmarks.measure import measure
 from recurra._tools.benchmarks.recurrence import MODULES, RecurrentRow, has_onnx_runtime
@@ -72,16 +72,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="ROW",
         help="a name, a pattern such as '*-step', a module such as lstm, or a family: recurrence, "
-        "options, attention, mix or decoder (default: all that suit the device)",
+        "options, attention, mix, decoder or cells (default: all that suit the device)",
     )
     add("--list", action="store_true", help="list the rows, and time nothing")
+    add(
+        "--sweep",
+        action="store_true",
+        help="time small, wide, short and 16-bit shapes of every drop-in module instead",
+    )
     add("--mode", **_one_of(_MODES), help="only these rows (default: both)")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one, else cpu)")
-    add("--dtype", default="float32", **_one_of(_DTYPES), help="(default: %(default)s)")
+    add("--dtype", **_one_of(_DTYPES), help="(default: float32)")
     threads = torch.get_num_threads()
     add("--threads", type=count, help=f"CPU threads of every contender (default: {threads})")
     add("--seconds", type=_positive(float), default=1.0, help="to time each row for (default: 1)")
-    add("--compile", action="store_true", help="also time torch.compile where it is a peer")
+    add(
+        "--compile",
+        action="store_true",
+        help="also time torch.compile and JAX where they are peers",
+    )
     add("--stretch", type=count, default=1, metavar="N", help="multiplies lengths (default: 1)")
     add("--memory", action="store_true", help="also measure peak memory, a process for each")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON (without FILE, print it)")
@@ -121,7 +130,10 @@ def _select(
     options: argparse.Namespace, parser: argparse.ArgumentParser, device: torch.device
 ) -> list[Row]:
     rows = _own_rows(options, parser)
-    usual = default_rows(device)
+    if options.sweep and (rows or options.dtype or options.chart):
+        parser.error("--sweep has its own shapes and dtypes, and no chart")
+    known = sweep.ROWS if options.sweep else ROWS
+    usual = list(known) if options.sweep else default_rows(device)
 
     def matches(row: Row, pattern: str) -> bool:
         groups = map(_plain, (row.family, getattr(row, "module", row.family)))
@@ -129,9 +141,9 @@ def _select(
         return _plain(row.name) == _plain(pattern) or (matched and row in usual)
 
     for pattern in options.rows:
-        if not any(matches(row, pattern) for row in ROWS):
+        if not any(matches(row, pattern) for row in known):
             parser.error(f"no row matches {pattern!r}; see --list")
-    rows += [row for row in ROWS if any(matches(row, p) for p in options.rows)]
+    rows += [row for row in known if any(matches(row, p) for p in options.rows)]
     rows = [row for row in rows or usual if options.mode in (None, row.mode)]
     if not rows:
         parser.error(f"none of these rows has --mode {options.mode}")
@@ -172,22 +184,23 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         parser.error("--memory needs Linux, or a CUDA device")
     if options.threads:
         torch.set_num_threads(options.threads)
-    if device.type == "cpu" and not has_onnx_runtime():
+    if device.type == "cpu" and not (options.sweep or has_onnx_runtime()):
         print("To compare with ONNX Runtime too: pip install onnx onnxruntime", file=sys.stderr)
 
-    dtype, entries = getattr(torch, options.dtype), []
+    dtype_name, entries = options.dtype or "float32", []
     for row in (progress := tqdm(rows, unit="row", leave=False, disable=None)):
         progress.set_description(row.name)
-        entries.append(
-            measure(row, device, dtype, options.seconds, options.memory, options.compile)
-        )
+        dtype = sweep.dtype_of(row) if options.sweep else getattr(torch, dtype_name)
+        how = (options.seconds, options.memory, options.compile)
+        entries.append(measure(row, device, dtype, *how, enabled=True))
     machine = describe_machine() | {"onnxruntime": package_version("onnxruntime")}
     on_gpu = device.type == "cuda"
     results = {
         "machine": machine,
         "device": device.type,
         "device_name": torch.cuda.get_device_name(device) if on_gpu else machine["cpu"],
-        "dtype": options.dtype,
+        "dtype": dtype_name,
+        "sweep": options.sweep,
         "rows": entries,
         "geometric_means": report.summarised(entries, geometric_mean),
         "medians": report.summarised(entries, median),

@@ -19,6 +19,7 @@ from recurra._core.table import format_table
 from recurra._tools.machine import describe_machine
 from recurra._tools.oracle import (
     attention_cases,
+    cell_cases,
     cuda_cases,
     decoder_cases,
     mix_cases,
@@ -28,7 +29,7 @@ from recurra._tools.oracle import (
 from recurra._tools.oracle.compare import Oracle, Verdict
 from recurra._tools.oracle.problem import Problem
 
-_TABLES = (recurrence_cases, option_cases, attention_cases, mix_cases, decoder_cases)
+_TABLES = (recurrence_cases, option_cases, attention_cases, mix_cases, decoder_cases, cell_cases)
 CASES = tuple(case for table in _TABLES for case in table.CASES)
 LARGE_CASES = tuple(case for table in _TABLES for case in table.LARGE_CASES)
 

@@ -68,12 +68,16 @@ def gru(
     bidirectional: bool = False,
     lengths: _Lengths = None,
     reset: Tensor | None = None,
+    layer_norm: str | None = None,
+    layer_norm_eps: float = 1e-5,
     zoneout: float = 0.0,
     recurrent_dropout: float = 0.0,
 ) -> tuple[_Input, Tensor]:
     """What `torch.nn.GRU` computes: gives `output, h_n`. The arguments are those of `lstm`."""
     options = (num_layers, bias, batch_first, dropout, training, bidirectional)
-    settings = CellKeywords(zoneout=zoneout, recurrent_dropout=recurrent_dropout)
+    settings = CellKeywords(
+        None, None, layer_norm, layer_norm_eps, True, zoneout, recurrent_dropout
+    )
     return _layers(config.GRU, input, hx, None, weights, *options, lengths, reset, settings)[:2]
 
 
@@ -91,12 +95,16 @@ def rnn(
     bidirectional: bool = False,
     lengths: _Lengths = None,
     reset: Tensor | None = None,
+    layer_norm: str | None = None,
+    layer_norm_eps: float = 1e-5,
     zoneout: float = 0.0,
     recurrent_dropout: float = 0.0,
 ) -> tuple[_Input, Tensor]:
     """What `torch.nn.RNN` computes: gives `output, h_n`. `nonlinearity` is "tanh" or "relu"."""
     options = (num_layers, bias, batch_first, dropout, training, bidirectional)
-    settings = CellKeywords(zoneout=zoneout, recurrent_dropout=recurrent_dropout)
+    settings = CellKeywords(
+        None, None, layer_norm, layer_norm_eps, True, zoneout, recurrent_dropout
+    )
     return _layers(
         validate.rnn_kind(nonlinearity),
         input,
@@ -149,12 +157,14 @@ def gru_cell(
     reset: Tensor | None = None,
     zoneout: float = 0.0,
     training: bool = True,
+    layer_norm: str | None = None,
+    layer_norm_eps: float = 1e-5,
+    norm_weights: Sequence[Tensor] = (),
 ) -> Tensor:
     """What `torch.nn.GRUCell` computes: gives the next h."""
-    weights = [weight_ih, weight_hh, bias_ih, bias_hh]
-    return _step(
-        config.GRU, input, hx, None, weights, reset, training, (*_DEFAULTS[:5], zoneout, 0.0)
-    )[1]
+    weights = [weight_ih, weight_hh, bias_ih, bias_hh, *_as_list("norm_weights", norm_weights)]
+    settings = (None, None, layer_norm, layer_norm_eps, True, zoneout, 0.0)
+    return _step(config.GRU, input, hx, None, weights, reset, training, settings)[1]
 
 
 def rnn_cell(
@@ -169,11 +179,15 @@ def rnn_cell(
     reset: Tensor | None = None,
     zoneout: float = 0.0,
     training: bool = True,
+    layer_norm: str | None = None,
+    layer_norm_eps: float = 1e-5,
+    norm_weights: Sequence[Tensor] = (),
 ) -> Tensor:
     """What `torch.nn.RNNCell` computes: gives the next h."""
     kind = validate.rnn_kind(nonlinearity)
-    weights = [weight_ih, weight_hh, bias_ih, bias_hh]
-    return _step(kind, input, hx, None, weights, reset, training, (*_DEFAULTS[:5], zoneout, 0.0))[1]
+    weights = [weight_ih, weight_hh, bias_ih, bias_hh, *_as_list("norm_weights", norm_weights)]
+    settings = (None, None, layer_norm, layer_norm_eps, True, zoneout, 0.0)
+    return _step(kind, input, hx, None, weights, reset, training, settings)[1]
 
 
 def _layers(
@@ -235,9 +249,7 @@ def _step(
         return call.step(kind, *sizes, input, h, c, weights)
     checks.check_flag("training", training)
     options = as_options(kind, 0, CellKeywords(*settings))
-    if len(weights) != 4 + 2 * options.norm:
-        raise RuntimeError(
-            f"norm_weights must hold {2 * options.norm} tensors, got {len(weights) - 4}"
-        )
+    if len(weights) != 4 + (count := config.norm_count(kind, options.norm)):
+        raise RuntimeError(f"norm_weights must hold {count} tensors, got {len(weights) - 4}")
     request = MaskRequest(None, reset, options.zoneout if training else 0.0)
     return call.step(kind, *sizes, input, h, c, weights, None, options, request)

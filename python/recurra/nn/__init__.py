@@ -7,6 +7,7 @@ from recurra.nn._layers import GRU, LSTM, RNN
 from recurra.nn._memory import PreparedMemory
 from recurra.nn._mix import ScalarMix, TransparentAttention
 from recurra.nn._multihead import MultiheadAttention
+from recurra.nn._recurrent import Recurrent
 
 __all__ = [
     "GRU",
@@ -22,6 +23,7 @@ __all__ = [
     "MultiheadAttention",
     "PreparedMemory",
     "RNNCell",
+    "Recurrent",
     "ScalarMix",
     "TransparentAttention",
 ]

@@ -18,12 +18,12 @@ from recurra.nn._memory import (
     split_heads,
     without_padding,
 )
-from recurra.nn._tracing import Unscriptable
+from recurra.nn._tracing import FusedModule
 
 Memory = Tensor | PreparedMemory
 
 
-class _Attention(Unscriptable):
+class _Attention(FusedModule):
     """Arguments and shapes. A subclass projects the keys, and calls `_attend`."""
 
     weight: Any  # of the additive score; None for a dot product

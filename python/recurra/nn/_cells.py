@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn.modules import rnn
 
 from recurra._compat import cell_weights
 from recurra._recurrence.call import step
@@ -13,10 +13,10 @@ from recurra._recurrence.config import GRU, LSTM, RNN_TANH
 from recurra._recurrence.options import CellKeywords
 from recurra._recurrence.validate import rnn_kind, split_state
 from recurra.nn._options import WithOptions
-from recurra.nn._tracing import is_traced, trace
+from recurra.nn._tracing import divert, is_diverted
 
 
-class _Cell(WithOptions, torch.nn.RNNCellBase):
+class _Cell(WithOptions, rnn.RNNCellBase):
     def _suffixes(self) -> list[str]:
         return [""]
 
@@ -35,7 +35,7 @@ class _Cell(WithOptions, torch.nn.RNNCellBase):
         return step(kind, *sizes, input, h, c, [*weights, *norms], self, options, request)
 
 
-class LSTMCell(_Cell, torch.nn.LSTMCell):
+class LSTMCell(_Cell, rnn.LSTMCell):
     """`torch.nn.LSTMCell` on fused kernels, with the same arguments, parameters and results.
 
     The keyword-only arguments, and its call's `reset`, are those of `LSTM`.
@@ -55,7 +55,7 @@ class LSTMCell(_Cell, torch.nn.LSTMCell):
         output_tanh: bool = True,
         zoneout: float = 0.0,
     ) -> None:
-        torch.nn.LSTMCell.__init__(self, input_size, hidden_size, bias, device, dtype)
+        super().__init__(input_size, hidden_size, bias, device, dtype)
         self._set_up(
             LSTM, CellKeywords(cell_clip, None, layer_norm, layer_norm_eps, output_tanh, zoneout)
         )
@@ -64,18 +64,18 @@ class LSTMCell(_Cell, torch.nn.LSTMCell):
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, *, reset: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         if (
-            is_traced(input)
-            and (found := trace(self, torch.nn.LSTMCell, input, hx, reset=reset)) is not None
+            is_diverted(self, input)
+            and (found := divert(self, rnn.LSTMCell, input, hx, reset=reset)) is not None
         ):
             return found  # type: ignore[no-any-return]
         h, c = split_state(hx)
         return self._run(LSTM, input, h, c, reset)[1:]
 
 
-class GRUCell(_Cell, torch.nn.GRUCell):
+class GRUCell(_Cell, rnn.GRUCell):
     """`torch.nn.GRUCell` on fused kernels, with the same arguments, parameters and results.
 
-    `zoneout`, and its call's `reset`, are those of `LSTM`.
+    The keyword-only arguments, and its call's `reset`, are those of the layer.
     """
 
     def __init__(
@@ -86,26 +86,28 @@ class GRUCell(_Cell, torch.nn.GRUCell):
         device: Any = None,
         dtype: Any = None,
         *,
+        layer_norm: str | None = None,
+        layer_norm_eps: float = 1e-5,
         zoneout: float = 0.0,
     ) -> None:
-        torch.nn.GRUCell.__init__(self, input_size, hidden_size, bias, device, dtype)
-        self._set_up(GRU, CellKeywords(zoneout=zoneout))
+        super().__init__(input_size, hidden_size, bias, device, dtype)
+        self._set_up(GRU, CellKeywords(None, None, layer_norm, layer_norm_eps, True, zoneout))
 
     def forward(
         self, input: Tensor, hx: Tensor | None = None, *, reset: Tensor | None = None
     ) -> Tensor:
         if (
-            is_traced(input)
-            and (found := trace(self, torch.nn.GRUCell, input, hx, reset=reset)) is not None
+            is_diverted(self, input)
+            and (found := divert(self, rnn.GRUCell, input, hx, reset=reset)) is not None
         ):
             return found  # type: ignore[no-any-return]
         return self._run(GRU, input, hx, None, reset)[1]
 
 
-class RNNCell(_Cell, torch.nn.RNNCell):
+class RNNCell(_Cell, rnn.RNNCell):
     """`torch.nn.RNNCell` on fused kernels, with the same arguments, parameters and results.
 
-    `zoneout`, and its call's `reset`, are those of `LSTM`.
+    The keyword-only arguments, and its call's `reset`, are those of the layer.
     """
 
     def __init__(
@@ -117,17 +119,19 @@ class RNNCell(_Cell, torch.nn.RNNCell):
         device: Any = None,
         dtype: Any = None,
         *,
+        layer_norm: str | None = None,
+        layer_norm_eps: float = 1e-5,
         zoneout: float = 0.0,
     ) -> None:
-        torch.nn.RNNCell.__init__(self, input_size, hidden_size, bias, nonlinearity, device, dtype)
-        self._set_up(RNN_TANH, CellKeywords(zoneout=zoneout))
+        super().__init__(input_size, hidden_size, bias, nonlinearity, device, dtype)
+        self._set_up(RNN_TANH, CellKeywords(None, None, layer_norm, layer_norm_eps, True, zoneout))
 
     def forward(
         self, input: Tensor, hx: Tensor | None = None, *, reset: Tensor | None = None
     ) -> Tensor:
         if (
-            is_traced(input)
-            and (found := trace(self, torch.nn.RNNCell, input, hx, reset=reset)) is not None
+            is_diverted(self, input)
+            and (found := divert(self, rnn.RNNCell, input, hx, reset=reset)) is not None
         ):
             return found  # type: ignore[no-any-return]
         return self._run(rnn_kind(self.nonlinearity, RuntimeError), input, hx, None, reset)[1]

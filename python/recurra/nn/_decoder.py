@@ -23,7 +23,7 @@ from recurra.nn._attention import (
 )
 from recurra.nn._cells import GRUCell, LSTMCell
 from recurra.nn._memory import Lengths, PreparedMemory, check_rows
-from recurra.nn._tracing import Unscriptable
+from recurra.nn._tracing import FusedModule
 
 Attention = AdditiveAttention | LuongAttention | LocationSensitiveAttention
 
@@ -57,7 +57,7 @@ def _is_plain(module: nn.Module, *kinds: type) -> bool:
     return type(module) in kinds and not (_compat.has_hooks(module) or "forward" in module.__dict__)
 
 
-class AttentionDecoder(Unscriptable):
+class AttentionDecoder(FusedModule):
     """A stack of cells that attends to a memory at each step. All tensors are batch-first.
 
     Args:
@@ -114,6 +114,8 @@ class AttentionDecoder(Unscriptable):
 
         settings = CellKeywords(cell_clip, None, layer_norm, layer_norm_eps, output_tanh, zoneout)
         as_options(LSTM if cell == "lstm" else GRU, 0, settings)
+        if layer_norm and cell != "lstm":
+            raise ValueError("layer_norm is an option of a decoder's LSTM alone")
         own: dict[str, Any] = {"device": device, "dtype": dtype, "zoneout": zoneout}
         if cell == "lstm":
             own |= {"cell_clip": cell_clip, "layer_norm": layer_norm}
@@ -254,6 +256,7 @@ class AttentionDecoder(Unscriptable):
             _is_plain(cell, LSTMCell if self.cell == "lstm" else GRUCell)
             and cell.bias
             and not cell.zoneout
+            and (self.cell == "lstm" or not cell.layer_norm)
             and cell._settings() == cells[0]._settings()  # type: ignore[operator]
             for cell in cells
         )

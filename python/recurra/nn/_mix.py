@@ -12,7 +12,7 @@ from recurra._core import checks
 from recurra._core.dtypes import compute_dtype
 from recurra._mix.op import mix
 from recurra._mix.validate import as_layers, check_count
-from recurra.nn._tracing import Unscriptable
+from recurra.nn._tracing import FusedModule
 
 
 def _norm(do_layer_norm: object) -> str:
@@ -27,7 +27,7 @@ def _softmax(logits: Tensor) -> Tensor:
     return logits.softmax(0, dtype=compute_dtype(logits.dtype))
 
 
-class TransparentAttention(Unscriptable):
+class TransparentAttention(FusedModule):
     """Gives each of `num_outputs` decoder layers its own softmax mix of `num_sources` layers.
 
     This is the transparent attention of Bapna et al. (2018), where the sources are the embedding
@@ -81,7 +81,7 @@ class TransparentAttention(Unscriptable):
         return mix(sources, weights, _norm(self.do_layer_norm), mask, self)  # type: ignore[no-any-return]
 
 
-class ScalarMix(Unscriptable):
+class ScalarMix(FusedModule):
     """ELMo's mix, gamma * sum_k softmax(scalar_parameters)_k * tensors[k], with AllenNLP's keys.
 
     Args:

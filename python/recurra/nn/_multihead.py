@@ -8,16 +8,22 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 from torch.nn import functional
+from torch.nn.modules import activation
 
-from recurra._attention.call import attend
-from recurra._compat import check_multihead_shapes, has_joint_projection
-from recurra._core import checks, modes, routing
-from recurra._core.dtypes import compute_dtype
+from recurra._attention.projected import attend_joined, attend_to_itself, split
+from recurra._attention.sdpa import HAS_BFLOAT16
+from recurra._compat import has_joint_projection
+from recurra._core import modes, routing
+from recurra.nn._encoder import EncoderMask
 from recurra.nn._memory import split_heads
-from recurra.nn._tracing import Unscriptable, trace
+from recurra.nn._multihead_checks import check_call
+from recurra.nn._tracing import DropIn, divert
+
+# With fewer, the projections take most of the time on either side.
+_FEWEST_BFLOAT16_KEYS = 64
 
 
-class MultiheadAttention(Unscriptable, torch.nn.MultiheadAttention):
+class MultiheadAttention(DropIn, activation.MultiheadAttention):
     """`torch.nn.MultiheadAttention` on fused kernels, with the same arguments and parameters.
 
     Where torch gives NaN, for a query whose keys are all masked or for NaN in a masked key, this
@@ -37,104 +43,62 @@ class MultiheadAttention(Unscriptable, torch.nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         rest = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
-        if isinstance(query, Proxy):
-            return trace(self, torch.nn.MultiheadAttention, query, key, value, *rest)
-        if any(isinstance(t, Tensor) and t.is_nested for t in (query, key, value)):
-            routing.leave_to_stock(self, "nested tensors")
-            return super().forward(query, key, value, *rest)
+        if isinstance(query, Proxy) or not isinstance(self, DropIn):
+            return divert(self, activation.MultiheadAttention, query, key, value, *rest)
+        for tensor in (query, key, value):
+            if isinstance(tensor, Tensor) and tensor.is_nested:
+                routing.leave_to_stock(self, "nested tensors")
+                return super().forward(query, key, value, *rest)
 
-        axis = _check(self, query, key, value, key_padding_mask, attn_mask, is_causal)
-        batched, heads = query.dim() == 3, self.num_heads
         # torch believes the hint in just this case, and then ignores the mask.
         causal = bool(is_causal) and key_padding_mask is None and not need_weights
+        check_call(self, query, key, value, key_padding_mask, attn_mask, bool(is_causal), causal)
+        batched, itself = query.dim() == 3, key is query and value is query
+        axis = int(batched and self.batch_first)  # of the length
         mask, bias = _masks(self, key_padding_mask, None if causal else attn_mask)
-        itself = key is query and value is query
-        if modes.may_differentiate() and not itself:
+        fused = bool(axis) and itself and bias is None and _has_fast_path(self, query)
+        if (
+            HAS_BFLOAT16
+            and mask is None
+            and bias is None
+            and _loses(self, key, fused or need_weights)
+        ):
+            routing.leave_to_stock(self, "it uses the processor's bfloat16 products")
+            return super().forward(query, key, value, *rest)
+        if not itself and modes.may_differentiate():
             key, value = _without_padding(key, value, mask, bias, axis)
 
-        projected = _project(self, query, key, value)
-        q, k, v = (x.transpose(0, 1 - axis) if batched else x[None] for x in projected)
-        k, v, mask, bias = _with_extra_keys(self, k, v, mask, bias)
-        if bias is not None and bias.dtype != q.dtype:
-            bias = bias.to(compute_dtype(q.dtype))
-        q, k, v = (split_heads(x, heads) for x in (q, k, v))
-        context, weights = attend(
-            *(q, k, v, None, None, mask, None, bias, causal),
-            dropout_p=self.dropout if self.training else 0.0,
-            need_weights=bool(need_weights),
-            owner=self,
-        )
-
-        joined = context.transpose(1, 2).flatten(2)
         # A later `view`, and the mask of a later dropout, depend on the output's order in memory.
-        if not batched:
-            output = _project_out(self, joined[0])
-        elif axis and itself and bias is None and _has_fast_path(self, query):
-            output = _project_out(self, joined)
+        how = (causal, self.dropout if self.training else 0.0, bool(need_weights), fused, self)
+        has_extra_keys = self.bias_k is not None or self.add_zero_attn
+        if itself and has_joint_projection(self) and not has_extra_keys:
+            product = _linear(query, self.in_proj_weight, self.in_proj_bias)
+            context, weights = attend_to_itself(
+                product, self.num_heads, bool(axis), mask, bias, *how
+            )
         else:
-            output = _project_out(self, joined.transpose(0, 1)).transpose(0, axis)
+            q, k, v = _project(self, query, key, value, bool(axis))
+            if has_extra_keys:
+                k, v, mask, bias = _with_extra_keys(self, k, v, mask, bias)
+            context, weights = attend_joined((q, k, v), mask, bias, *how)
+
+        out = self.out_proj
+        output = functional.linear(context, out.weight, out.bias)
+        if not batched:
+            output = output.squeeze(1)
+        elif axis and not fused:
+            output = output.transpose(0, 1)
         if weights is None:
             return output, None
         weights = weights.mean(1) if average_attn_weights else weights
         return output, weights if batched else weights[0]
 
-
-def _check(
-    module: MultiheadAttention,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    padding: Tensor | None,
-    attn_mask: Tensor | None,
-    is_causal: bool,
-) -> int:
-    """Raises torch's types of exception. Gives the axis of the length."""
-    modes.quiet_tracer()
-    masks = {"key_padding_mask": padding, "attn_mask": attn_mask}
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        checks.check_tensor(name, tensor)
-    for name, mask in masks.items():
-        if mask is not None:
-            checks.check_tensor(name, mask)
-            checks.check_device(name, mask, query, "query")
-            if mask.dtype != torch.bool and not mask.is_floating_point():
-                raise AssertionError(f"only bool and floating types of {name} are supported")
-    check_multihead_shapes(query, key, value, padding, attn_mask, module.num_heads)
-    if is_causal and attn_mask is None:
-        raise RuntimeError("Need attn_mask if specifying the is_causal hint.")
-    if query.shape[-1] != module.embed_dim:
-        raise AssertionError(
-            f"query: was expecting embedding dimension of {module.embed_dim}, "
-            f"but got {query.shape[-1]}"
-        )
-    same = has_joint_projection(module)
-    if key.shape[:-1] != value.shape[:-1] or (same and key.shape != value.shape):
-        raise AssertionError(f"key shape {key.shape} does not match value shape {value.shape}")
-    widths = (module.embed_dim,) * 2 if same else (module.kdim, module.vdim)
-    for name, tensor, width in zip(("key", "value"), (key, value), widths, strict=True):
-        if tensor.shape[-1] != width:
-            raise RuntimeError(f"{name} must be {width} wide, got {list(tensor.shape)}")
-
-    batched = query.dim() == 3
-    axis = int(batched and module.batch_first)
-    batch = query.shape[1 - axis] if batched else 1
-    if batched and key.shape[1 - axis] != batch:
-        raise RuntimeError(
-            f"query {list(query.shape)} and key {list(key.shape)} must have the same batch"
-        )
-    lengths = (query.shape[axis], key.shape[axis])
-    if attn_mask is not None:
-        rank = attn_mask.dim()
-        wanted = lengths if rank == 2 else (batch * module.num_heads, *lengths)
-        if attn_mask.shape != wanted:
-            raise RuntimeError(
-                f"The shape of the {rank}D attn_mask is {attn_mask.shape}, but should be {wanted}."
-            )
-    if padding is not None and padding.shape != (batch, lengths[1])[not batched :]:
-        raise AssertionError(
-            f"key_padding_mask {list(padding.shape)} does not fit key {list(key.shape)}"
-        )
-    return axis
+    def merge_masks(
+        self, attn_mask: Tensor | None, key_padding_mask: Tensor | None, query: Tensor
+    ) -> tuple[Tensor | None, int | None]:
+        """As torch's. `TransformerEncoderLayer` calls it just before its fused op."""
+        merged, kind = super().merge_masks(attn_mask, key_padding_mask, query)
+        return None if merged is None else EncoderMask.of(merged, self), kind
 
 
 def _masks(
@@ -171,34 +135,47 @@ def _without_padding(
     return cleared, cleared if value is key else value.where(used, 0)
 
 
-def _project(module: MultiheadAttention, query: Tensor, key: Tensor, value: Tensor) -> Any:
-    """Inputs that are one tensor share a product."""
-    linear, size, bias = functional.linear, module.embed_dim, module.in_proj_bias
-    if not has_joint_projection(module):
-        weights: Any = (module.q_proj_weight, module.k_proj_weight, module.v_proj_weight)
-        sizes = [size] * 3
-    elif query is key and key is value:
-        return linear(query, module.in_proj_weight, bias).chunk(3, -1)
-    else:
-        sizes = [size, 2 * size] if key is value else [size] * 3
-        weights = module.in_proj_weight.split(sizes)
-    biases: Any = [None] * len(sizes) if bias is None else bias.split(sizes)
-    products = list(map(linear, (query, key, value), weights, biases))
-    return products if len(products) == 3 else [products[0], *products[1].chunk(2, -1)]
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """An unbatched input becomes a time-major batch of one."""
+    return functional.linear(x if x.dim() == 3 else x[:, None], weight, bias)
 
 
-def _project_out(module: MultiheadAttention, joined: Tensor) -> Tensor:
-    return functional.linear(joined, module.out_proj.weight, module.out_proj.bias)
+def _project(
+    module: MultiheadAttention, query: Tensor, key: Tensor, value: Tensor, batch_first: bool
+) -> list[Tensor]:
+    """Each as (B, heads, length, D). A key that is also the value shares its product."""
+    joint, bias = has_joint_projection(module), module.in_proj_bias
+    counts = [1, 2] if joint and key is value else [1, 1, 1]
+    sizes = [count * module.embed_dim for count in counts]
+    apart = (module.q_proj_weight, module.k_proj_weight, module.v_proj_weight) if not joint else ()
+    weights: Any = apart or module.in_proj_weight.split(sizes)
+    biases: Any = [None] * 3 if bias is None else bias.split(sizes)
+    products = zip(map(_linear, (query, key, value), weights, biases), counts, strict=True)
+    return [x for y, count in products for x in split(y, count, module.num_heads, batch_first)]
 
 
 def _has_fast_path(module: MultiheadAttention, query: Tensor) -> bool:
     """Whether torch would run batch-first self-attention as one op, whose output is batch-major."""
-    plain = module.bias_k is None and not module.add_zero_attn and has_joint_projection(module)
-    if module.training or module.num_heads % 2 or module.in_proj_bias is None or not plain:
+    if module.training or module.num_heads % 2 or module.bias_k is not None or module.add_zero_attn:
         return False
-    weights = (module.in_proj_weight, module.in_proj_bias, *module.out_proj.parameters())
-    allowed = torch.backends.mha.get_fastpath_enabled() and not torch.is_autocast_enabled()
-    return allowed and not modes.is_tracing() and not modes.needs_gradient((query, *weights))
+    if not has_joint_projection(module) or (bias := module.in_proj_bias) is None:
+        return False
+    if not torch.backends.mha.get_fastpath_enabled() or torch.is_autocast_enabled():
+        return False
+    if not modes.may_differentiate():
+        return True
+    weights = (module.in_proj_weight, bias, module.out_proj.weight, module.out_proj.bias)
+    return not modes.is_tracing() and not modes.needs_gradient((query, *weights))
+
+
+def _loses(module: MultiheadAttention, key: Tensor, has_scores: bool) -> bool:
+    """On a CPU with bfloat16 products, for a call without masks. Where torch would hold all the
+    scores, it takes them from a GEMM that is faster than recurra's, which works in float32."""
+    if not (has_scores and key.dtype == torch.bfloat16 and key.is_cpu and modes.is_plain_eager()):
+        return False
+    keys = key.shape[int(key.dim() == 3 and module.batch_first)]
+    drops = module.training and module.dropout
+    return keys >= _FEWEST_BFLOAT16_KEYS and not (drops or routing.settings().forced)
 
 
 def _with_extra_keys(
@@ -210,11 +187,11 @@ def _with_extra_keys(
         extra.append((module.bias_k, module.bias_v))
     if module.add_zero_attn:
         extra.append((k.new_zeros(1, 1, module.embed_dim),) * 2)
-    if not extra:
-        return k, v, mask, bias
-    k, v = (
-        torch.cat([x, *(pair[i].to(x.dtype).expand(x.shape[0], 1, -1) for pair in extra)], 1)
-        for i, x in enumerate((k, v))
-    )
+
+    def joined(x: Tensor, index: int) -> Tensor:
+        rows = (split_heads(pair[index].to(x.dtype), module.num_heads) for pair in extra)
+        return torch.cat([x, *(row.expand(x.shape[0], -1, -1, -1) for row in rows)], 2)
+
     mask = None if mask is None else functional.pad(mask, (0, len(extra)), value=True)
-    return k, v, mask, None if bias is None else functional.pad(bias, (0, len(extra)))
+    bias = None if bias is None else functional.pad(bias, (0, len(extra)))
+    return joined(k, 0), joined(v, 1), mask, bias

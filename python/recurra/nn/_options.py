@@ -12,14 +12,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from recurra._recurrence.config import NORM_NAMES, PLAIN, CellOptions
+from recurra._recurrence.config import CELLS, NORM_NAMES, PLAIN, CellOptions, norm_count
 from recurra._recurrence.options import CellKeywords, MaskRequest, as_options, draw_flags
-from recurra.nn._tracing import Unscriptable, warn_of_quantization
+from recurra.nn._tracing import DropIn, warn_of_quantization
 
 DEFAULTS = CellKeywords()
 
 
-class WithOptions(Unscriptable):
+class WithOptions(DropIn):
     cell_clip: float | None = None
     proj_clip: float | None = None
     layer_norm: str | None = None
@@ -59,8 +59,10 @@ class WithOptions(Unscriptable):
         given = zip(CellKeywords._fields, self._settings(), DEFAULTS, strict=True)
         return {name: value for name, value, default in given if value != default}
 
-    def _norm_names(self, norm: int) -> Iterator[str]:
-        return (name + end for end in self._suffixes() for name in NORM_NAMES[: 2 * norm])
+    def _norm_names(self, kind: int, norm: int) -> Iterator[str]:
+        return (
+            name + end for end in self._suffixes() for name in NORM_NAMES[: norm_count(kind, norm)]
+        )
 
     def _set_up(self, kind: int, settings: CellKeywords) -> None:
         """The end of a constructor."""
@@ -69,8 +71,8 @@ class WithOptions(Unscriptable):
             if value != default:
                 setattr(self, name, value)
         like = next(self.parameters())
-        for name in self._norm_names(options.norm):
-            size = self.hidden_size * (1 if name.startswith("cell") else 4)
+        for name in self._norm_names(kind, options.norm):
+            size = self.hidden_size * (1 if name.startswith("cell") else CELLS[kind].gates)
             self.register_parameter(name, torch.nn.Parameter(like.new_empty(size)))
         self._reset_norms()
 
@@ -94,7 +96,9 @@ class WithOptions(Unscriptable):
         if not self._has_options:
             return PLAIN, [], MaskRequest(lengths, reset)
         options = as_options(kind, getattr(self, "proj_size", 0), self._settings())
-        norms: list[Any] = [getattr(self, name, None) for name in self._norm_names(options.norm)]
+        norms: list[Any] = [
+            getattr(self, name, None) for name in self._norm_names(kind, options.norm)
+        ]
         if any(weight is None for weight in norms):
             raise ValueError("layer_norm has parameters, so it must be given to the constructor")
         random = (self.zoneout, self.recurrent_dropout) if self.training else (0.0, 0.0)

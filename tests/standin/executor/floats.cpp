@@ -108,6 +108,10 @@ void float_arithmetic(const Step& step) {
       return ternary(step, [](auto a, auto, auto) { return std::exp2(a); });
     case Op::lg2_:
       return ternary(step, [](auto a, auto, auto) { return std::log2(a); });
+    case Op::sin_:
+      return ternary(step, [](auto a, auto, auto) { return std::sin(a); });
+    case Op::cos_:
+      return ternary(step, [](auto a, auto, auto) { return std::cos(a); });
     case Op::rcp_:
       return ternary(step, [](auto a, auto, auto) { return 1 / a; });
     case Op::sqrt_:

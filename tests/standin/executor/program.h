@@ -9,7 +9,7 @@
   X(mov) X(pack) X(unpack) X(selp) X(setp) X(cvt)                                              \
   X(add) X(sub) X(mul) X(mad) X(div) X(rem) X(min) X(max) X(neg) X(abs)                        \
   X(and) X(or) X(xor) X(not) X(shl) X(shr) X(shf) X(bfe) X(bfi) X(prmt) X(clz) X(popc)         \
-  X(ex2) X(lg2) X(rcp) X(sqrt) X(rsqrt) X(copysign)                                            \
+  X(ex2) X(lg2) X(rcp) X(sqrt) X(rsqrt) X(sin) X(cos) X(copysign)                              \
   X(ld_param) X(ld) X(st) X(atom) X(cp_async) X(cp_commit) X(cp_wait) X(proxy_fence)           \
   X(bra) X(ret)                                                                                \
   X(ldmatrix) X(stmatrix) X(mma) X(wgmma) X(shfl) X(redux) X(warp_sync) X(bar)

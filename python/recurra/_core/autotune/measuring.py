@@ -97,6 +97,10 @@ class Trial:
         """The results that are given a gradient."""
         return results
 
+    def fault(self, tensors: Tensors, found: Tensors, truth: Tensors) -> str:
+        """What is wrong with a sample's results; empty if nothing."""
+        return _fault(self, found, truth)
+
     def route(self, name: str, forced: bool = False) -> Route:
         backend = "cuda" if name in cuda_extension.STRATEGIES else "triton"
         return TORCH.get(name) or Route(backend, "", forced, name if self.has_strategies else "")
@@ -128,8 +132,16 @@ def _widened(tensor: Any) -> Any:
     return tensor.detach().double().requires_grad_(tensor.requires_grad)
 
 
+def exact_results(trial: Trial, tensors: Tensors) -> Tensors:
+    return _passes(trial, Route("reference"), list(map(_widened, tensors)))()
+
+
+def allowed_error(trial: Trial) -> float:
+    return _ALLOWED_IN_TF32 if trial.tf32 else _ALLOWED[trial.dtype]
+
+
 def _fault(trial: Trial, found: Tensors, truth: Tensors) -> str:
-    allowed = _ALLOWED_IN_TF32 if trial.tf32 else _ALLOWED[trial.dtype]
+    allowed = allowed_error(trial)
     # A gradient that is truly zero is the rounding error of terms as large as the others.
     floor = max(float(part.detach().abs().max()) for part in truth) / 100
     for ours, true in zip(found, truth, strict=True):
@@ -172,7 +184,7 @@ def _entry(
 ) -> str | list[list[float]]:
     route = trial.route(name)
     for tensors, truth in () if name in TORCH else checks:
-        if fault := _fault(trial, _passes(trial, route, tensors)(), truth):
+        if fault := trial.fault(tensors, _passes(trial, route, tensors)(), truth):
             return fault
     return [[work, seconds(trial, route, tensors, work)] for tensors, work in timed]
 
@@ -183,7 +195,7 @@ def measure(trial: Trial, device: torch.device, names: Sequence[str]) -> tuple[R
     try:
         numbers = Numbers(device, trial.dtype)
         samples = trial.checked_samples(numbers) if set(names) - set(TORCH) else []
-        exact = (_passes(trial, Route("reference"), list(map(_widened, t)))() for t in samples)
+        exact = (exact_results(trial, tensors) for tensors in samples)
         checks = list(zip(samples, exact, strict=True))
         lengths = trial.timed_lengths() if len(trial.candidates(device)) > 1 else []
         timed = {own[1]: own for own in (trial.sample(numbers, n, False) for n in lengths)}

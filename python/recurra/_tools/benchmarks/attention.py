@@ -23,7 +23,7 @@ class AttentionRow(Row):
 
     name: str
     like: str
-    score: str  # "additive", "dot", or "module" for MultiheadAttention on its default arguments
+    score: str  # "additive", "dot", or "module" for MultiheadAttention's self-attention
     batch: int
     heads: int
     queries: int
@@ -34,13 +34,14 @@ class AttentionRow(Row):
     window: int | None = None
     alone: bool = False  # no peer fits in memory
     gpu_only: bool = False
+    weights: bool = True  # MultiheadAttention's need_weights
 
     def describe(self) -> str:
         kind = "MultiheadAttention" if self.score == "module" else self.score
         parts = [f"{kind} {f'{self.heads}x' * (self.heads > 1)}{self.width}"]
         parts += ["one query"] * (self.queries == 1) + ["ragged, weights"] * self.ragged
         parts += [f"window {self.window}"] * (self.window is not None)
-        return ", ".join(parts)
+        return ", ".join(parts + ["no weights"] * (not self.weights))
 
     def stretched(self, factor: int) -> Row:
         queries = self.queries * factor if self.queries > 1 else 1
@@ -129,8 +130,9 @@ class _Module(Workload):
 
     def contender(self, name: str) -> Contender:
         module = recurra.convert(copy.copy(self.module)) if name == RECURRA else self.module
-        x = self.x
-        return self.passes(lambda: module(x, x, x), [x, *module.parameters()], [self.incoming])
+        x, weights = self.x, self.row.weights
+        wanted = [x, *module.parameters()]
+        return self.passes(lambda: module(x, x, x, None, weights), wanted, [self.incoming])
 
 
 def _both(*sizes: Any, **options: Any) -> list[AttentionRow]:

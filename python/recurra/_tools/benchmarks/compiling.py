@@ -15,7 +15,7 @@ from recurra._tools.benchmarks.decoder import DecoderRow
 from recurra._tools.benchmarks.mix import MixRow
 from recurra._tools.benchmarks.recurrence import RecurrentRow
 from recurra._tools.benchmarks.rows import ROWS
-from recurra._tools.oracle.compiling import Job, LayerCase, compile_layer
+from recurra._tools.oracle.compiling import Job, LayerCase, compile_cell, compile_layer
 from recurra.kernels.attention import launchers as attention
 from recurra.kernels.common.launch import compile_only
 from recurra.kernels.mix import launchers as mix
@@ -83,6 +83,7 @@ def row_jobs(capability: int) -> Iterator[Job]:
     """A larger batch of attention or of the mix runs the same kernels."""
     others: dict[str, Any] = {"attention": _compile_attention_row, "mix": _compile_mix_row}
     others["decoder"] = _compile_decoder_row
+    others["cells"] = lambda capability, row, dtype: compile_cell(capability, row.case(), dtype)
     for row in (row for row in ROWS if not row.name.endswith("-x8")):
         for dtype in row.gpu_dtypes:
             compile_row = others.get(row.family, _compile_layer_row)

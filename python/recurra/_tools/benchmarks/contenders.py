@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -11,10 +12,14 @@ from torch import Tensor
 from recurra._tools.oracle.results import leaves
 
 RECURRA, TORCH, COMPILED, ONNX_RUNTIME = "recurra", "torch", "compiled", "onnxruntime"
+JAX = "jax"
 # Not a peer, but a measure of the memory's speed: it copies as many bytes as recurra must move.
 COPY = "copy"
-# Nor is this: recurra without the row's option, or packed where the row has lengths.
+# Nor is this: recurra without the row's option, packed where the row has lengths, or its built-in
+# layer for a user's cell.
 PLAIN = "plain"
+# Nor this: torch's own module under `recurra.enable`.
+ENABLED = "enabled"
 
 # Contenders may differ by this share of a tensor's largest value, or else the row is an error.
 _AGREEMENT = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 3e-2, torch.bfloat16: 2e-1}
@@ -29,6 +34,8 @@ class Contender(NamedTuple):
     call: Callable[[], Any]
     # Turns what `call` returned into tensors that are the same for every contender.
     results: Callable[[Any], list[Tensor]] = leaves
+    # Gives the context in which to call it.
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
 class Row:
@@ -110,7 +117,9 @@ class Workload:
         expected = contenders[TORCH].results(contenders[TORCH].call())
         for name, contender in contenders.items():
             if name not in (TORCH, COPY, PLAIN):
-                check_agreement(name, contender.results(contender.call()), expected)
+                with contender.around():
+                    found = contender.results(contender.call())
+                check_agreement(name, found, expected)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

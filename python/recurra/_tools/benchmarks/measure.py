@@ -7,9 +7,18 @@ from typing import Any
 
 import torch
 
+from recurra._adopt import switch
 from recurra._core.routing import observe
 from recurra._tools.benchmarks import memory, timing
-from recurra._tools.benchmarks.contenders import COMPILED, RECURRA, TORCH, DisagreementError, Row
+from recurra._tools.benchmarks.contenders import (
+    COMPILED,
+    ENABLED,
+    JAX,
+    RECURRA,
+    TORCH,
+    DisagreementError,
+    Row,
+)
 
 
 def labels(row: Row) -> dict[str, Any]:
@@ -33,6 +42,7 @@ def noting_route(entry: dict[str, Any]) -> AbstractContextManager[None]:
     )
 
 
+@switch.paused()
 def measure(
     row: Row,
     device: torch.device,
@@ -41,16 +51,20 @@ def measure(
     weigh: bool,
     compile: bool,
     more: Any = None,
+    enabled: bool = False,
 ) -> dict[str, Any]:
     """A row that cannot run, or whose contenders disagree, has an "error" and no times.
 
-    `more` gives further contenders, for the GPU report.
+    `more` gives further contenders, for the GPU report. With `enabled`, a recurrent row is also
+    timed under `recurra.enable`.
     """
     entry = labels(row)
     try:
         workload = row.workload(device, dtype)
-        names = [name for name in workload.names() if compile or name != COMPILED]
+        names = [name for name in workload.names() if compile or name not in (COMPILED, JAX)]
         contenders = {name: workload.contender(name) for name in names}
+        if enabled and row.family == "recurrence":
+            contenders[ENABLED] = contenders[TORCH]._replace(around=switch.enable)
         with torch.set_grad_enabled(row.train):
             with noting_route(entry):
                 contenders[RECURRA].call()

@@ -42,6 +42,7 @@ class RecurrentRow(Row):
     ragged: bool = False  # packed
     proj_size: int = 0
     gpu_only: bool = False
+    peers: bool = True  # other than torch
 
     @property
     def is_cell(self) -> bool:
@@ -117,7 +118,7 @@ class RecurrentWorkload(Workload):
     def names(self) -> list[str]:
         row = self.row
         plain = not (row.train or row.ragged or row.proj_size)
-        onnx = plain and self.device.type == "cpu" and self.dtype == torch.float32
+        onnx = plain and row.peers and self.device.type == "cpu" and self.dtype == torch.float32
         return [RECURRA, TORCH, *[ONNX_RUNTIME] * (onnx and has_onnx_runtime())]
 
     def module_of(self, name: str) -> torch.nn.Module:

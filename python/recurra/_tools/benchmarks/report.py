@@ -8,17 +8,32 @@ from statistics import geometric_mean, median
 from typing import Any
 
 from recurra._core.table import format_table
-from recurra._tools.benchmarks.contenders import COMPILED, COPY, ONNX_RUNTIME, PLAIN, RECURRA, TORCH
+from recurra._tools.benchmarks.contenders import (
+    COMPILED,
+    COPY,
+    ENABLED,
+    JAX,
+    ONNX_RUNTIME,
+    PLAIN,
+    RECURRA,
+    TORCH,
+)
 
 Report = dict[str, Any]
 _LABELS = {TORCH: "torch", COMPILED: "torch.compile", ONNX_RUNTIME: "ONNX Runtime"}
-_COLUMNS = {TORCH: "torch", COMPILED: "compiled", ONNX_RUNTIME: "ORT", COPY: "copy", PLAIN: "plain"}
+_COLUMNS = {TORCH: "torch", COMPILED: "compiled", ONNX_RUNTIME: "ORT", JAX: "JAX"}
+_COLUMNS |= {COPY: "copy", PLAIN: "plain"}
 _COLOURS = {TORCH: "#2f6db5", COMPILED: "#3d9970", ONNX_RUNTIME: "#e69f3c"}
 _MODES = {"infer": "inference", "train": "training"}
+_LEVEL = 0.95  # a ratio from here up is within the noise of one
 
 
 def speed_up(row: Report, peer: str) -> float | None:
     return row["ms"][peer] / row["ms"][RECURRA] if peer in row["ms"] else None
+
+
+def _enabled_speed_up(row: Report) -> float | None:
+    return row["ms"][TORCH] / row["ms"][ENABLED] if ENABLED in row["ms"] else None
 
 
 def summarised(rows: list[Report], by: Callable[[list[float]], Any]) -> dict[str, dict[str, Any]]:
@@ -51,6 +66,8 @@ def _table(rows: list[Report]) -> str:
     header = ["row", "layer", "T", "B", "mode", "recurra ms"]
     for peer in peers:
         header += [f"{_COLUMNS[peer]} ms", "bandwidth" if peer == COPY else "speed-up"]
+    switched = any(ENABLED in row["ms"] for row in rows)
+    header += ["enabled ms", "over torch"] * switched
     header += [f"{name} MB" for name in weighed]
     lines = []
     for row in rows:
@@ -60,6 +77,9 @@ def _table(rows: list[Report]) -> str:
             ratio = speed_up(row, peer)
             shown = "" if not ratio else f"{ratio:.0%}" if peer == COPY else f"{ratio:.2f}x"
             line += [_number(row["ms"].get(peer)), shown]
+        if switched:
+            ratio = _enabled_speed_up(row)
+            line += [_number(row["ms"].get(ENABLED)), f"{ratio:.2f}x" if ratio else ""]
         peaks = row.get("peak_mb", {})
         lines.append(line + [f"{peaks[name]:.1f}" if name in peaks else "" for name in weighed])
     return format_table(header, lines, right=(2, 3, *range(5, len(header))))
@@ -71,9 +91,27 @@ def _note(row: Report) -> str | None:
     where = {
         "stock": "stock torch",
         "reference": "the reference, not on a kernel",
+        "loop": "the Python loop",
         "sdpa": "torch's own attention",
     }
     return f"{row['name']} ran on {where[row['backend']]}" if row["backend"] in where else None
+
+
+def _losses(rows: list[Report]) -> str:
+    """The verdict of a sweep."""
+    found = []
+    for row in rows:
+        for how, ratio in (
+            ("converted", speed_up(row, TORCH)),
+            ("enabled", _enabled_speed_up(row)),
+        ):
+            shape = f"{row['layer']}, T {row['steps']}, B {row['batch']}"
+            found += [(ratio, f"{row['name']} {shape}, {row['mode']}, {how}")] if ratio else []
+    slow = [entry for entry in sorted(found) if entry[0] < _LEVEL]
+    lines = [f"{len(slow)} of {len(found)} times are under {_LEVEL}x torch. The lowest:"]
+    return "\n".join(
+        lines + [f"  {ratio:.2f}x  {what}" for ratio, what in slow or sorted(found)[:1]]
+    )
 
 
 def as_text(report: Report) -> str:
@@ -89,6 +127,8 @@ def as_text(report: Report) -> str:
                 for peer, own in peers.items()
             )
             parts.append("\n".join(lines))
+    if report.get("sweep"):
+        parts.append(_losses(report["rows"]))
     parts.append("\n".join(filter(None, map(_note, report["rows"]))))
     return "\n\n".join(filter(None, parts))
 
@@ -133,7 +173,7 @@ def draw_chart(report: Report, path: Path) -> None:
     figure.suptitle(f"recurra's speed-up ({_heading(report)})", fontsize=10)
     for (other, mode), rows in panels.items():
         place = levels.index(other) * len(modes) + modes.index(mode) + 1
-        title = "Options, attention, mix and decoder" if other else "Recurrent layers"
+        title = "Other rows" if other else "Recurrent layers"
         title += f", {_MODES[mode]}"
         means = {} if other else report["medians"][mode]
         _draw_panel(figure.add_subplot(len(levels), len(modes), place), title, rows, means)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from recurra._tools.benchmarks import attention, decoder, mix, options, recurrence
+from recurra._tools.benchmarks import attention, cells, decoder, mix, options, recurrence
 from recurra._tools.benchmarks.contenders import Row
 
 _OTHERS: tuple[Any, ...] = (*attention.ROWS, *mix.ROWS)
@@ -16,7 +16,14 @@ _LARGER = [
     dataclasses.replace(row, name=f"{row.name}-x8", batch=8 * row.batch, gpu_only=True)
     for row in _OTHERS
 ]
-ROWS: tuple[Row, ...] = (*recurrence.ROWS, *options.ROWS, *_OTHERS, *decoder.ROWS, *_LARGER)
+ROWS: tuple[Row, ...] = (
+    *recurrence.ROWS,
+    *options.ROWS,
+    *_OTHERS,
+    *decoder.ROWS,
+    *cells.ROWS,
+    *_LARGER,
+)
 
 
 def default_rows(device: torch.device) -> list[Row]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -38,9 +39,15 @@ def _burst(call: Callable[[], Any], seconds: float) -> list[float]:
 
 
 def median_times(
-    calls: Mapping[str, Callable[[], Any]], seconds: float, on_cpu: bool
+    calls: Mapping[str, Callable[[], Any]],
+    seconds: float,
+    on_cpu: bool,
+    around: Mapping[str, Callable[[], Any]] | None = None,
 ) -> dict[str, float]:
-    """Seconds a call. Contenders take turns in bursts, so that drift hits them alike."""
+    """Seconds a call. Contenders take turns in bursts, so that drift hits them alike.
+
+    `around` gives the context of a contender's bursts, if it needs one.
+    """
     settle = _SETTLE_SECONDS if on_cpu else 0.0
     share = seconds / (ROUNDS * len(calls))
     medians: dict[str, list[float]] = {name: [] for name in calls}
@@ -51,7 +58,8 @@ def median_times(
         for name, call in calls.items():
             time.sleep(min(settle, share))
             # The start of a burst wakes threads and fills caches, and is not counted.
-            times = _burst(call, share)
+            with (around or {}).get(name, nullcontext)():
+                times = _burst(call, share)
             medians[name].append(statistics.median(times[(len(times) + 1) // 3 :]))
     return {name: statistics.median(values) for name, values in medians.items()}
 
@@ -60,5 +68,6 @@ def milliseconds(
     contenders: Mapping[str, Contender], device: torch.device, seconds: float
 ) -> dict[str, float]:
     calls = {name: finished(contender.call, device) for name, contender in contenders.items()}
-    times = median_times(calls, seconds, device.type == "cpu")
+    around = {name: contender.around for name, contender in contenders.items()}
+    times = median_times(calls, seconds, device.type == "cpu", around)
     return {name: 1e3 * each for name, each in times.items()}

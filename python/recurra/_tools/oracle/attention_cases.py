@@ -162,6 +162,7 @@ CASES = (
     *_both(4, 20, 1, 4, heads=2, window=3, centers=True, bias="hqk", lengths=(20, 11)),
     *_both(1, 35, 9, 5, batch=3, lengths=(35, 0, 17), mask="bk", dropout_p=0.25),
     *_both(1, 18, 3, 2, heads=2, window=7, centers=True, need_weights=False, seed=1),
+    AttentionCase("dot", 5, 9, 3, 17, batch=3, heads=3, mask="bk", bias="k", causal=True),
     AttentionCase("additive", spread=0.01),
     AttentionCase("additive", spread=30.0),
 )
@@ -173,5 +174,7 @@ LARGE_CASES = (
     *_both(70, 300, 24, 8, batch=1, window=9, centers=True),
     *_both(9, 13, 2048, 2049, lengths=(13, 6)),
     *_both(1, 1500, 129, 257, batch=1, bias="k"),
+    *_both(150, 140, 8, 8, batch=1, window=30, bias="k"),
+    AttentionCase("dot", 32, 31, 64, 33, batch=9, heads=4, lengths=(0, *range(24, 32)), bias="hqk"),
     *_both(1, 50, 512, 512, batch=9, heads=2),
 )

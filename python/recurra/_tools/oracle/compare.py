@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 import recurra
+from recurra._adopt.switch import paused
 from recurra._tools.oracle.problem import Problem
 from recurra._tools.oracle.results import evaluate
 
@@ -77,7 +78,7 @@ class Oracle:
         if dtype == torch.float64:
             measured = torch.float32
             scale = torch.finfo(dtype).eps / torch.finfo(measured).eps * (1 + 1 / STOCK_FACTOR)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), paused():
             warnings.filterwarnings("ignore", "LSTM with projections")
             self.truth = evaluate(stock, arguments, torch.float64)
             theirs = evaluate(stock, arguments, measured)

@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
+from recurra._cell import text
+from recurra._cell.config import Operands
+from recurra._cell.gpu import legal_strategies
+from recurra._cell.op import ScanOp
 from recurra._core.dtypes import compute_dtype
+from recurra._core.routing import Route
 from recurra._core.table import format_table
 from recurra._recurrence.config import (
     GRU,
@@ -23,6 +28,7 @@ from recurra._recurrence.config import (
     RNNConfig,
 )
 from recurra._tools.oracle.attention_cases import AttentionCase
+from recurra._tools.oracle.cell_cases import CellCase
 from recurra._tools.oracle.mix_cases import MixCase
 from recurra.kernels.attention import launchers as attention
 from recurra.kernels.common.cards import typical_card
@@ -143,6 +149,42 @@ def compile_mix(capability: int, case: MixCase, dtype: torch.dtype) -> list[Any]
     return list(kernels)
 
 
+# Each strategy with and without a product, and each kind of stage.
+OWN_CELLS = (
+    (
+        CellCase("PlainLSTM", 8, 256, batch=16, lengths=(1,) * 16, resets=True),
+        torch.bfloat16,
+        "cooperative",
+    ),
+    (CellCase("PlainLSTM", 8, 20), torch.float32, "resident"),
+    (CellCase("LIF", 512, 512), torch.float32, "resident"),
+    (CellCase("DreamerGRU", 8, 512), torch.float16, "stepwise"),
+    (CellCase("SLSTM", 8, 12), torch.float64, "stepwise"),
+)
+
+
+def compile_cell(
+    capability: int, case: CellCase, dtype: torch.dtype, wanted: str | None = None
+) -> list[Any]:
+    """The kernels that training launches, with one strategy or with each that is legal."""
+    program, wide = case.program(), compute_dtype(dtype)
+    operands = Operands(
+        [torch.zeros(case.batch, width, dtype=wide) for width in program.states],
+        [torch.zeros(case.steps, case.batch, width, dtype=wide) for width in program.streams],
+        [torch.zeros(1, width, dtype=wide) for width in program.fixed],
+        [torch.zeros(shape, dtype=dtype) for shape in program.weights],
+    )
+    tensors = (*operands.flat(), torch.tensor(case.lengths) if case.lengths else None)
+    op = ScanOp(text.write(program), False)
+    with compile_only(capability) as kernels:
+        for name in legal_strategies(program, case.batch, dtype, tensors[0].device):  # type: ignore[union-attr]
+            if wanted in (None, name):
+                route = Route("triton", strategy=name)
+                results, reserve = op.forward(route, tensors, True)
+                op.backward(route, tensors, reserve, results, [True] * len(tensors))
+    return list(kernels)
+
+
 # A name, a dtype, and what compiles the kernels.
 Job = tuple[str, torch.dtype, Callable[[], list[Any]]]
 
@@ -164,6 +206,12 @@ def sample_jobs(capability: int) -> Iterator[Job]:
     for mixed, dtype in MIXES:
         name = f"mix of {mixed.sources} to {mixed.outputs}, norm {mixed.norm}"
         yield name, dtype, partial(compile_mix, capability, mixed, dtype)
+    for own, dtype, strategy in OWN_CELLS:
+        yield (
+            f"{own.cell} {own.width}, {strategy}",
+            dtype,
+            partial(compile_cell, capability, own, dtype, strategy),
+        )
 
 
 def report(capability: int, jobs: list[Job]) -> list[str]:

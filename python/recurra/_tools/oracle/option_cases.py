@@ -91,18 +91,22 @@ class _Loop(_Fused):
 
         a = linear(x, own("weight_ih"), own("bias_ih"))
         b = linear(h * mask, own("weight_hh"), own("bias_hh"))
+
+        def normed(sums: Tensor, first: int = 0) -> Tensor:
+            if not case.layer_norm:
+                return sums
+            span = slice(first * len(c), first * len(c) + len(sums))
+            groups = sums.view(-1, len(sums) if case.layer_norm == "joint" else len(c))
+            gain: Tensor = own("norm_weight")[span]
+            bias: Tensor = own("norm_bias")[span]
+            return layer_norm(groups, groups.shape[1:]).flatten() * gain + bias
+
         if case.module.startswith("RNN"):
-            return (a + b).relu() if case.relu else (a + b).tanh(), c
+            return normed(a + b).relu() if case.relu else normed(a + b).tanh(), c
         if case.module.startswith("GRU"):
-            r, z, _ = (a + b).sigmoid().chunk(3)
-            return (1 - z) * (a.chunk(3)[2] + r * b.chunk(3)[2]).tanh() + z * h, c
-        gates = a + b
-        if case.layer_norm:
-            gates = gates.view(1 if case.layer_norm == "joint" else 4, -1)
-            gates = layer_norm(gates, gates.shape[1:]).flatten() * own("norm_weight") + own(
-                "norm_bias"
-            )
-        i, f, g, o = gates.chunk(4)
+            r, z = normed((a + b)[: 2 * len(h)]).sigmoid().chunk(2)
+            return (1 - z) * normed(a.chunk(3)[2] + r * b.chunk(3)[2], 2).tanh() + z * h, c
+        i, f, g, o = normed(a + b).chunk(4)
         c = f.sigmoid() * c + i.sigmoid() * g.tanh()
         if case.layer_norm == "joint":
             c = layer_norm(c, c.shape, own("cell_norm_weight"), own("cell_norm_bias"))
@@ -200,6 +204,8 @@ CASES = (
     _C("GRU", 2, 17, 2, num_layers=2, batch_first=True, **_MASKS),
     _C("RNN", padded_to=(3, 1), zoneout=0.2, training=False),
     _C("LSTMCell", 3, 6, batch=3, layer_norm="joint", cell_clip=1.0, zoneout=0.4, resets=0.5),
+    _C("GRU", 3, 9, layer_norm="joint", bidirectional=True, padded_to=(2, 0, 3), **_MASKS),
+    _C("RNN", 3, 7, layer_norm="per_gate", lengths=(1, 3), zoneout=0.2, training=False),
 )
 
 # Divided among threads by sequences and by units, in several chunks.

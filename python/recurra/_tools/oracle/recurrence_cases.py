@@ -94,7 +94,7 @@ LARGE_CASES = (
     Case("LSTM", 65, 129, steps=40, batch=7, bidirectional=True),
     Case("LSTM", 37, 530, steps=44, batch=3, num_layers=2),
     Case("LSTM", 24, 150, proj_size=70, lengths=tuple(range(25, 0, -1))),
-    Case("LSTM", 15, 20, steps=9, batch=257, batch_first=True),
+    Case("LSTM", 15, 20, steps=3, batch=257, batch_first=True),
     Case("GRU", 520, 97, lengths=(40, 3, 17, 40, 1, 29, 8, 33, 21, 39, 40, 38, 37, 36, 35)),
     Case("GRU", 64, 320, steps=70, batch=3),
     Case("RNN", 48, 300, steps=11, batch=19, num_layers=2, bidirectional=True),

@@ -11,14 +11,26 @@ before it has moved along the other two.
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..common.operands import INTERPRETED, rounded
 from . import plans
+from .operands import INTERPRETED, rounded
 
 WARPS = tl.constexpr(plans.WARPS)
+
+
+class Shape(NamedTuple):
+    ROWS: int
+    UNITS: int
+    PARTS: int
+    CHUNKS: tuple[int, ...]  # of the depth, for each warp
+    GATHERED: int  # how many gates the backward pass reads from the others at a time
+    JOINED: bool  # whether shared memory has room to add up four gates at a time
+    PIECES: int  # len(CHUNKS), which the interpreter cannot take
+    FULL: bool  # whether the registers lack room for what the compiler would hoist out of a loop
 
 
 @triton.constexpr_function

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from recurra._core.caches import planned
 
-from ..common import defaults
-from ..common.cards import Card, bucket
+from . import defaults
+from .cards import Card, bucket
 
 # Of a cooperative program. They divide the depth, and their sums are added in three halvings.
 WARPS = 8
@@ -41,7 +41,7 @@ class Work(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """`persistent.Shape` describes the first six fields."""
+    """`weight_tiles.Shape` describes the first six fields."""
 
     rows: int
     units: int

@@ -1,0 +1,1 @@
+"""Triton kernels that are generated from a cell's program."""

@@ -1,0 +1,47 @@
+"""Calling a model without leaving a trace on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from recurra._compat import buffers_of
+
+
+def _restore(module: Module, attributes: dict[str, Any], buffers: dict[str, Tensor]) -> None:
+    table = buffers_of(module)
+    for name in set(table.keys()) - buffers.keys():
+        del table[name]
+    for name, buffer in buffers.items():
+        table[name] = buffer
+    vars(module).clear()
+    vars(module).update(attributes)
+
+
+@contextmanager
+def untouched(model: Module) -> Iterator[None]:
+    """Puts back the modules' buffers and attributes, and torch's random state.
+
+    The block works on copies of the buffers, because a graph may have saved the originals. A lazy
+    module stays as its first call makes it.
+    """
+    cards = {p.device.index for p in model.parameters() if p.is_cuda}
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=sorted(cards)))
+        copies: dict[int, Tensor] = {}  # shared buffers stay shared
+        for module in model.modules():
+            buffers = dict(buffers_of(module).items())
+            if any(map(is_lazy, (*module.parameters(recurse=False), *buffers.values()))):
+                continue
+            stack.callback(_restore, module, dict(vars(module)), buffers)
+            for name, buffer in buffers.items():
+                if buffer is not None and id(buffer) not in copies:
+                    copies[id(buffer)] = buffer.clone()
+                buffers_of(module)[name] = copies.get(id(buffer))
+        yield
