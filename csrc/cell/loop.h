@@ -22,7 +22,7 @@ class ScanLoop {
     set_up_buffers();
     weights_ = scratch_.make<PackedWeight<T>>(code_.weights.size());
     for (std::size_t i = 0; i < code_.weights.size(); ++i) {
-      weights_[i] = {scratch_, code_.weights[i], p_.weights[i]};
+      weights_[i] = {scratch_, code_.weights[i], p_.weights[i], threads};
     }
     Slice* slices = scratch_.make<Slice>(threads);
     for (Index i = 0; i < threads; ++i) set_up(slices[i], i / plan_.slices, i % plan_.slices);
@@ -44,7 +44,7 @@ class ScanLoop {
   };
 
   struct Slice {
-    Index index;  // in its team
+    Index index, number;  // in its team, and among all
     Range rows;   // the team's
     Rows<T> local;
     // With lengths: the team's sequences that have not ended, and a product's rows of them.
@@ -67,6 +67,7 @@ class ScanLoop {
 
   void set_up(Slice& slice, Index group, Index index) {
     slice.index = index;
+    slice.number = group * plan_.slices + index;
     slice.rows = group_rows(p_, group, plan_.groups);
     slice.local = take_rows<T>(scratch_, plan_.block_rows, code_.widths[kLocal]);
     if (!p_.lengths) return;
@@ -148,7 +149,7 @@ class ScanLoop {
         continue;
       }
       const Rows<T> init = own.operands > 1 ? at(own.from[1], t, first) : Rows<T>{};
-      weights_[own.detail.begin].apply(slice.index, plan_.slices, rows, at(own.from[0], t, first),
+      weights_[own.detail.begin].apply(slice.number, slice.index, plan_.slices, rows, at(own.from[0], t, first),
                                        at(own.to, t, first), init);
     }
   }
@@ -164,7 +165,7 @@ class ScanLoop {
         std::copy_n(at(own.from[1], t, slice.live[i]).data + first, count, slice.result[i] + first);
       });
     }
-    weight.apply(slice.index, plan_.slices, slice.live_count, slice.operand, slice.result,
+    weight.apply(slice.number, slice.index, plan_.slices, slice.live_count, slice.operand, slice.result,
                  adds ? slice.result : Rows<T>{});
     for (Index i = 0; i < slice.live_count; ++i) {
       weight.for_columns(slice.index, plan_.slices, [&](Index first, Index count) {

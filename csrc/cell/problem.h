@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/view.h"
+#include "packed/matrix.h"
 
 namespace recurra {
 
@@ -61,6 +62,12 @@ struct WeightShape {
   Index groups, columns, depth;
 };
 
+// A weight's numbers: a tensor of (group, column, depth) or, beside float32, a frozen matrix.
+struct WeightSource {
+  View view;
+  const PackedMatrix* frozen = nullptr;
+};
+
 struct CellCode {
   std::vector<Index> widths;  // of every buffer
   Index streams = 0, states = 0;
@@ -82,7 +89,7 @@ struct Scan {
   Index steps, batch;
   bool reverse;
   const View* buffers;  // the caller's, as (step, sequence, column) with a last stride of 1
-  const View* weights;  // (group, column, depth)
+  const WeightSource* weights;
   // Or null. Past a sequence's end its states are kept, and its outputs are zero.
   const Index* lengths;
 };
@@ -105,7 +112,9 @@ struct TokenProduct {
   Dtype dtype;
   WeightShape shape;
   Index tokens;
-  View x, y, weight, addend;
+  View x, y;
+  WeightSource weight;
+  View addend;
 };
 
 // A thread takes one part of each kind. No part of the tokens is empty.

@@ -19,7 +19,7 @@ void project(const TokenProduct& p) {
   const ProductPlan plan = plan_projection(p, thread_count());
   const Index threads = plan.token_parts * plan.column_parts;
   Scratch scratch;
-  const PackedWeight<T> weight(scratch, p.shape, p.weight);
+  const PackedWeight<T> weight(scratch, p.shape, p.weight, threads);
   parallel(threads, [&](Range parts) {
     for (Index part = parts.begin; part < parts.end; ++part) weight.pack(part, threads);
   });
@@ -28,7 +28,7 @@ void project(const TokenProduct& p) {
       const Range own = share(p.tokens, part % plan.token_parts, plan.token_parts, kTileRows);
       const auto rows = [&](const View& view) { return token_rows<T>(view).at(own.begin); };
       if (own.size() == 0) continue;
-      weight.apply(part / plan.token_parts, plan.column_parts, own.size(), rows(p.x), rows(p.y),
+      weight.apply(part, part / plan.token_parts, plan.column_parts, own.size(), rows(p.x), rows(p.y),
                    rows(p.addend));
     }
   });
@@ -44,7 +44,7 @@ class WeightGradient {
 
   void run() {
     const Index threads = plan_.token_parts * plan_.column_parts, count = columns() * depth();
-    T* const total = reinterpret_cast<T*>(p_.weight.data);
+    T* const total = reinterpret_cast<T*>(p_.weight.view.data);
     T* const others = scratch_.take<T>((plan_.token_parts - 1) * count);
     Part* parts = scratch_.make<Part>(threads);
     for (Index i = 0; i < threads; ++i) {

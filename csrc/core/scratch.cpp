@@ -11,7 +11,6 @@ namespace recurra {
 namespace {
 
 constexpr std::size_t kLine = 64;
-constexpr std::size_t kHugePage = std::size_t{2} << 20;
 // The most that a thread keeps between calls: room for the packed weights of a 1024-wide LSTM.
 constexpr std::size_t kKept = std::size_t{40} << 20;
 // The start of the region has small pages, so that single steps never commit a huge one.

@@ -10,6 +10,8 @@
 
 namespace recurra {
 
+constexpr Index kHugePage = 2 << 20;
+
 // A stack allocator over a region that each calling thread keeps, so that a call pays no page
 // faults. Everything taken is given back on destruction; no contents outlive it. Scopes nest, and
 // only the innermost may take.

@@ -168,16 +168,16 @@ class DecoderForwardLoop : DecoderTeam<T> {
         add_row(x + gate * count, as_row(given[row] + gate * H + unit), count);
       }
       if (has_norm()) {
-        sum_gates(H, count, x, r, wide_[row] + unit);
+        sum_gates(H, {count, kStripUnits}, x, r, wide_[row] + unit);
         continue;
       }
       T* c = state.c.at(row, unit).data;
       const StateRun<T> run{state.h[t & 1][row] + unit, c, state.h[~t & 1][row] + unit, c};
       T* kept = saved.at(row, unit).data;
       if (shape_.has_c) {
-        apply_cell<Lstm>(variant_, H, count, x, r, run, kept, 4 * saved.stride);
+        apply_cell<Lstm>(variant_, H, {count, kStripUnits}, x, r, run, kept, 4 * saved.stride);
       } else {
-        apply_cell<Gru>(variant_, H, count, x, r, run, kept, 4 * saved.stride);
+        apply_cell<Gru>(variant_, H, {count, kStripUnits}, x, r, run, kept, 4 * saved.stride);
       }
     }
   }

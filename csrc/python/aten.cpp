@@ -71,6 +71,21 @@ struct AtenCall {
 
 }  // namespace
 
+py::bytes note_key(const RNNConfig& config, const Tensor& input, bool grad) {
+  const Layer& layer = config.layer;
+  const Index sizes[] = {static_cast<Index>(layer.cell),
+                         config.single_step + 2 * config.bias + 4 * config.batch_first + 8 * grad,
+                         static_cast<Index>(input.dtype),
+                         config.layers,
+                         layer.state_size(),
+                         layer.hidden_size,
+                         input.shape[0],
+                         input.shape[1],
+                         layer.directions,
+                         layer.input_size};
+  return {reinterpret_cast<const char*>(sizes), sizeof sizes};
+}
+
 py::object aten_forward(int cell, bool single_step, const py::tuple& arguments, bool grad,
                         const py::dict& known) try {
   require(cell >= 0 && cell <= static_cast<int>(CellKind::kRnnRelu));
@@ -104,18 +119,7 @@ py::object aten_forward(int cell, bool single_step, const py::tuple& arguments, 
   require(!single_step || !layer.proj_size);
 
   const RNNConfig& config = call.config;
-  const Index flags = single_step + 2 * config.bias + 4 * config.batch_first + 8 * grad;
-  const Index sizes[] = {cell,
-                         flags,
-                         static_cast<Index>(input.dtype),
-                         config.layers,
-                         state,
-                         layer.hidden_size,
-                         input.shape[0],
-                         input.shape[1],
-                         layer.directions,
-                         layer.input_size};
-  const py::bytes key(reinterpret_cast<const char*>(sizes), sizeof sizes);
+  const py::bytes key = note_key(config, input, grad);
   PyObject* const found = PyDict_GetItem(known.ptr(), key.ptr());
   if (!found) return py::make_tuple(key, py::none(), py::none());
   const auto note = py::reinterpret_borrow<py::tuple>(found);

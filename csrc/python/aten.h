@@ -21,4 +21,9 @@ namespace recurra {
 pybind11::object aten_forward(int cell, bool single_step, const pybind11::tuple& arguments,
                               bool grad, const pybind11::dict& known);
 
+// That key, for a batched input.
+struct RNNConfig;
+struct Tensor;
+pybind11::bytes note_key(const RNNConfig& config, const Tensor& input, bool grad);
+
 }  // namespace recurra

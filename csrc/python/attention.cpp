@@ -6,6 +6,7 @@
 
 #include "core/scratch.h"
 #include "kernels.h"
+#include "python/allocate.h"
 #include "python/tensor.h"
 
 namespace py = pybind11;
@@ -183,12 +184,11 @@ py::object attention_forward(const AttentionOptions& options, const py::tuple& t
   AttentionForward p;
   const AttentionCall call(options, tensors, p);
   call.read_reserve(reserve, true);
-  const py::object query = tensors[0];
   const py::object context = given_context.is_none()
-                                 ? new_empty(query, call.shape(p.queries, p.value_width))
+                                 ? new_tensor(p.dtype, call.shape(p.queries, p.value_width))
                                  : py::reinterpret_borrow<py::object>(given_context);
   const py::object weights =
-      call.need_weights ? new_empty(query, call.shape(p.queries, p.keys)) : py::none();
+      call.need_weights ? new_tensor(p.dtype, call.shape(p.queries, p.keys)) : py::none();
   p.context = call.result(context, p.queries, p.value_width, p.dtype);
   p.weights = call.result(weights, p.queries, p.keys, p.dtype);
   {
@@ -211,10 +211,10 @@ py::object self_attention(const AttentionOptions& options, py::handle projected,
                            py::make_tuple(no, no, no, no, bias, no, mask, no, no), p);
   const Index width = p.heads * p.width;
   const py::object context =
-      new_empty(projected, gives_batch_first ? Shape{p.batch, p.queries, width}
+      new_tensor(p.dtype, gives_batch_first ? Shape{p.batch, p.queries, width}
                                              : Shape{p.queries, p.batch, width});
   const py::object weights =
-      call.need_weights ? new_empty(projected, call.shape(p.queries, p.keys)) : py::none();
+      call.need_weights ? new_tensor(p.dtype, call.shape(p.queries, p.keys)) : py::none();
   const Tensor split = split_heads(read_floats(context), 0, 1, heads, gives_batch_first);
   p.context = call.result(split, p.queries, p.width, p.dtype);
   p.weights = call.result(weights, p.queries, p.keys, p.dtype);

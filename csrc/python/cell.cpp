@@ -6,6 +6,7 @@
 
 #include "core/scratch.h"
 #include "kernels.h"
+#include "python/packed.h"
 #include "python/tensor.h"
 
 namespace py = pybind11;
@@ -32,12 +33,20 @@ View token_view(const Tensor& t, Dtype dtype, Index tokens, Index width) {
   return {t.data, dtype, {0, tokens == 1 ? 0 : last == 2 ? width : t.strides[0], 1}};
 }
 
-TokenProduct read_product(const Tensor& x, const Tensor& y, const Tensor& weight) {
-  const Dtype dtype = compute_dtype(weight.dtype);
-  const View matrix = view_of(weight, dtype);
-  const WeightShape w{weight.shape[0], weight.shape[1], weight.shape[2]};
+std::pair<WeightShape, WeightSource> read_weight(py::handle object, Dtype dtype) {
+  if (const PackedMatrix* frozen = as_packed(object)) {
+    require(dtype == Dtype::kFloat32);
+    return {{frozen->groups, frozen->columns, frozen->depth}, {{}, frozen}};
+  }
+  const Tensor t = read_floats(object);
+  const View view = view_of(t, dtype);
+  return {{t.shape[0], t.shape[1], t.shape[2]}, {view}};
+}
+
+TokenProduct read_product(const Tensor& x, const Tensor& y, py::handle weight) {
+  const Dtype dtype = compute_dtype(x.dtype);
+  const auto [w, matrix] = read_weight(weight, dtype);
   const Index tokens = count_tokens(x);
-  require(tokens > 0 && weight.shape.count() > 0);
   return {dtype,
           w,
           tokens,
@@ -94,13 +103,14 @@ bool scan(const CellCode& code, Index steps, Index batch, bool reverse, const py
       expect_first_write(t.data, t.shape.count() * size_of(dtype));
     }
   }
+  std::vector<WeightSource> sources;
   for (std::size_t i = 0; i < weights.size(); ++i) {
-    const Tensor t = read_floats(weights[i]);
-    require(t.shape ==
-            Shape{code.weights[i].groups, code.weights[i].columns, code.weights[i].depth});
-    views.push_back(view_of(t, dtype));
+    const auto [shape, source] = read_weight(weights[i], dtype);
+    const WeightShape& wanted = code.weights[i];
+    require(shape.groups == wanted.groups && shape.columns == wanted.columns && shape.depth == wanted.depth);
+    sources.push_back(source);
   }
-  Scan p{&code, dtype, steps, batch, reverse, views.data(), views.data() + buffers.size(), nullptr};
+  Scan p{&code, dtype, steps, batch, reverse, views.data(), sources.data(), nullptr};
   if (!lengths.is_none()) {
     const Tensor t = read_indices(lengths);
     require(t.shape == Shape{batch});
@@ -116,7 +126,7 @@ bool scan(const CellCode& code, Index steps, Index batch, bool reverse, const py
 bool project(py::handle x, py::handle weight, py::handle addend, py::handle y) try {
   const Tensor result = read_floats(y);
   require(result.contiguous());
-  TokenProduct p = read_product(read_floats(x), result, read_floats(weight));
+  TokenProduct p = read_product(read_floats(x), result, weight);
   if (!addend.is_none()) {
     const Tensor t = read_floats(addend);
     const Index tokens = count_tokens(t) == 1 ? 1 : p.tokens;
@@ -133,8 +143,8 @@ bool project(py::handle x, py::handle weight, py::handle addend, py::handle y) t
 bool weight_gradient(py::handle grad, py::handle x, py::handle total, bool adds) try {
   const Tensor result = read_floats(total);
   require(result.contiguous());
-  TokenProduct p = read_product(read_floats(x), read_floats(grad), result);
-  if (adds) p.addend = p.weight;
+  TokenProduct p = read_product(read_floats(x), read_floats(grad), total);
+  if (adds) p.addend = p.weight.view;
   const py::gil_scoped_release release;
   selected_kernels().weight_gradient(p);
   return true;

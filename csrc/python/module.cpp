@@ -4,11 +4,14 @@
 
 #include "core/threads.h"
 #include "kernels.h"
+#include "python/allocate.h"
 #include "python/aten.h"
 #include "python/attention.h"
 #include "python/cell.h"
 #include "python/decoder.h"
 #include "python/mix.h"
+#include "python/modules.h"
+#include "python/packed.h"
 #include "python/recurrence.h"
 #include "python/tensor.h"
 
@@ -28,12 +31,16 @@ void connect(pybind11::handle tensor, pybind11::handle parameter, std::uintptr_t
 
 PYBIND11_MODULE(_cpu, module) {
   module.def("connect", recurra::connect);
+  module.def("set_allocators", recurra::set_allocators);
+  recurra::define_packed_matrix(module);
   module.def("instruction_sets", recurra::instruction_sets);
   module.def("select_instruction_set", recurra::select_instruction_set);
   module.def("selected_instruction_set", recurra::selected_instruction_set);
   module.def("recurrence_forward", recurra::recurrence_forward);
   module.def("recurrence_backward", recurra::recurrence_backward);
   module.def("aten_forward", recurra::aten_forward);
+  module.def("set_module_rules", recurra::set_module_rules);
+  module.def("module_forward", recurra::module_forward);
   module.def("attention_forward", recurra::attention_forward);
   module.def("self_attention", recurra::self_attention);
   module.def("attention_backward", recurra::attention_backward);

@@ -3,7 +3,9 @@
 #include <vector>
 
 #include "core/scratch.h"
+#include "python/allocate.h"
 #include "python/fields.h"
+#include "python/packed.h"
 #include "recurrence/padding.h"
 #include "recurrence/stack.h"
 
@@ -104,18 +106,29 @@ class RecurrenceCall {
     return sums(object, reserve_shape(), written);
   }
 
-  // For a backward pass, which takes one layer of a time-major batch.
-  py::object new_reserve(py::handle like) const {
-    require(layers == 1 && axes_.batch && !transposed);
-    const Shape shape = reserve_shape();
-    if (layer.dtype == compute_dtype(layer.dtype)) return new_empty(like, shape);
-    const py::object wide = py::module_::import("torch").attr("float32");
-    const py::tuple sizes = py::make_tuple(shape[0], shape[1], shape[2]);
-    return like.attr("new_empty")(sizes, py::arg("dtype") = wide);
+  // The rows of a matrix of terms, from `first` on.
+  void* terms(py::handle object, Index first) const {
+    require(layer.directions == 1 && !layer.proj_size && !layer.masks.dropout && !layer.time.offsets);
+    const Tensor tensor = read_floats(object, true);
+    require(tensor.shape.rank == 2 && first >= 0 && layer.time.tokens() <= tensor.shape[0] - first);
+    auto* data = static_cast<char*>(sums(object, {tensor.shape[0], layer.terms_size()}, false));
+    return data + first * layer.terms_size() * size_of(tensor.dtype);
   }
 
-  std::vector<Weights> weights(const py::list& list) const {
-    return read_weights(list, 0, [&](py::handle object, const Shape& shape) {
+  // For a backward pass, which takes one layer of a time-major batch.
+  py::object new_reserve() const {
+    require(layers == 1 && axes_.batch && !transposed);
+    return new_tensor(compute_dtype(layer.dtype), reserve_shape());
+  }
+
+  // The matrices are all frozen, or none is.
+  std::vector<Weights> weights(const py::list& list, bool frozen = false) const {
+    return read_weights(list, 0, [&](py::handle object, const Shape& shape) -> void* {
+      if (frozen && shape.rank == 2) {
+        const PackedMatrix* matrix = as_packed(object);
+        require(matrix && matrix->groups == 1 && Shape{matrix->columns, matrix->depth} == shape);
+        return const_cast<PackedMatrix*>(matrix);
+      }
       const Tensor tensor = expect(object, shape, false);
       require(tensor.contiguous());
       return tensor.data;
@@ -238,20 +251,24 @@ py::tuple run_recurrence(const RNNConfig& config, py::handle input, py::handle h
   const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
   const bool has_c = shape_of(call.layer.cell).has_c;
   const py::tuple alive(weights);  // another thread may edit the list while the GIL is released
-  const std::vector<Weights> stack = call.weights(weights);
+  const Dtype dtype = call.layer.dtype;
+  const bool frozen = !alive.empty() && as_packed(alive[0]);
+  require(!frozen || (dtype == Dtype::kFloat32 && given_reserve.is_none()));
+  const std::vector<Weights> stack = call.weights(weights, frozen);
   Forward problem;
   problem.layer = call.layer;
+  problem.layer.frozen = frozen;
   problem.input = call.input;
   problem.h0 = call.state(h0, state, false);
   problem.c0 = call.state(c0, hidden, false);
   const bool makes_reserve = given_reserve.ptr() == Py_True;
   const py::object reserve =
-      makes_reserve ? call.new_reserve(input) : py::reinterpret_borrow<py::object>(given_reserve);
+      makes_reserve ? call.new_reserve() : py::reinterpret_borrow<py::object>(given_reserve);
   problem.reserve = call.reserve(reserve, true);
 
-  py::object output = call.has_output() ? new_empty(input, call.output_shape()) : py::none();
-  const py::object hn = new_empty(input, call.state_shape(state));
-  const py::object cn = has_c ? new_empty(input, call.state_shape(hidden)) : py::none();
+  py::object output = call.has_output() ? new_tensor(dtype, call.output_shape()) : py::none();
+  const py::object hn = new_tensor(dtype, call.state_shape(state));
+  const py::object cn = has_c ? new_tensor(dtype, call.state_shape(hidden)) : py::none();
   problem.output = call.output(output, true);
   problem.hn = call.state(hn, state, true);
   problem.cn = call.state(cn, hidden, true);
@@ -273,7 +290,7 @@ py::object recurrence_forward(py::handle config, py::handle input, py::handle h0
 
 py::object recurrence_backward(py::handle config, py::handle input, const py::list& weights,
                                py::handle masks, py::handle reserve, const py::list& incoming,
-                               const py::list& needs) try {
+                               const py::list& needs, py::handle terms, Index first_term) try {
   const RecurrenceCall call(read_config(config), input, masks);
   require(!reserve.is_none() && !call.transposed && incoming.size() == 3);
   const Index hidden = call.layer.hidden_size, state = call.layer.state_size();
@@ -287,19 +304,22 @@ py::object recurrence_backward(py::handle config, py::handle input, const py::li
   const std::vector<Weights> values = call.weights(weights);
   require(needs.size() == 3 + weights.size());
 
-  // The reserve has the compute dtype, in which the sums over directions and tokens are taken.
+  if (!terms.is_none()) problem.terms = call.terms(terms, first_term);
+
+  // The sums over directions and tokens are taken in the compute dtype.
+  const Dtype dtype = call.layer.dtype;
   py::list results;
-  const auto add_result = [&](py::handle needed, py::handle like, const Shape& shape) {
-    const py::object result = needed.cast<bool>() ? new_empty(like, shape) : py::none();
+  const auto add_result = [&](py::handle needed, Dtype own, const Shape& shape) {
+    const py::object result = needed.cast<bool>() ? new_tensor(own, shape) : py::none();
     results.append(result);
     return result;
   };
   const auto add_sums = [&](py::handle needed, const Shape& shape) {
-    return call.sums(add_result(needed, reserve, shape), shape, true);
+    return call.sums(add_result(needed, compute_dtype(dtype), shape), shape, true);
   };
   problem.grad_input = add_sums(needs[0], call.sequence_shape(call.layer.input_size));
-  problem.grad_h0 = call.state(add_result(needs[1], input, call.state_shape(state)), state, true);
-  problem.grad_c0 = call.state(add_result(needs[2], input, call.state_shape(hidden)), hidden, true);
+  problem.grad_h0 = call.state(add_result(needs[1], dtype, call.state_shape(state)), state, true);
+  problem.grad_c0 = call.state(add_result(needs[2], dtype, call.state_shape(hidden)), hidden, true);
   const std::vector<Weights> grads = call.read_weights(needs, 3, add_sums);
   for (Index d = 0; d < call.layer.directions; ++d) {
     problem.layer.weights[d] = values[d];

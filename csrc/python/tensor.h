@@ -54,7 +54,7 @@ void set_tensor_types(pybind11::handle tensor, pybind11::handle parameter,
 // A subclass may give its memory another meaning, or have none.
 bool is_plain_tensor(pybind11::handle object);
 
-// These throw Declined for anything else. A `fresh` tensor comes straight from new_empty, or is
+// These throw Declined for anything else. A `fresh` tensor comes straight from an allocator, or is
 // read only for its sizes.
 Tensor read_floats(pybind11::handle object, bool fresh = false);
 Tensor read_flags(pybind11::handle object);

@@ -160,6 +160,7 @@ class BackwardLoop {
         slice.normed.close_sums();
         input_gradient(team, slice, chunk);
         weight_gradients(team, slice, chunk.tokens, first);
+        if (p_.terms) store_terms(team, chunk, share(chunk.tokens, i, plan_.slices));
         if (!next.tokens) finish(team, slice);
       });
       first = false;
@@ -352,6 +353,21 @@ class BackwardLoop {
     } else {
       bias(team.grads.bias_hh, team.dh_gates);
     }
+  }
+
+  void store_terms(const Team& team, const Chunk& chunk, Range tokens) const {
+    const Walk& walk = team.walk;
+    walk.for_tokens(chunk, tokens, [&](Index token, Index step, Index row) {
+      T* to = static_cast<T*>(p_.terms) + walk.token(step, row) * layer_.terms_size();
+      const auto append = [&](const Row& from, Index count) {
+        read_row<T>(from, count, [&](Index at, Vec<T> v, Index lanes) { store(to + at, v, lanes); });
+        to += count;
+      };
+      append(as_row(team.dx_gates[token]), layer_.gate_size());
+      if (!sums_gates_) append(as_row(team.dh_gates[token]), layer_.gate_size());
+      append(p_.input.row(walk.position(step), walk.sequence(row)), layer_.input_size);
+      append(as_row(reserve_row(team, step, row) + layer_.saved_size()), layer_.state_size());
+    });
   }
 
   void add_up_norms(const Team* teams) const {

@@ -82,14 +82,18 @@ class ForwardLoop {
     const Matrix ih{w.ih, layer_.dtype, layer_.gate_size(), layer_.input_size};
     const Matrix hh{w.hh, layer_.dtype, layer_.gate_size(), state};
     const Matrix hr{w.hr, layer_.dtype, state, hidden};
+    const auto product = [&](Matrix weight, void* bias, Index gates, Range units, Index most_rows) {
+      return layer_.frozen ? ForwardProduct<T>::frozen(scratch_, weight, bias, gates, units, most_rows)
+                           : ForwardProduct<T>(scratch_, weight, bias, gates, units, plan_.pack);
+    };
     team.slices = scratch_.make<Slice>(plan_.slices);
     for (Index i = 0; i < plan_.slices; ++i) {
       Slice& slice = team.slices[i];
       slice.units = share(hidden, i, plan_.slices, kUnitGrain);
       slice.outputs = share(state, i, plan_.slices, kUnitGrain);
-      slice.ih = {scratch_, ih, w.bias_ih, shape_.gates, slice.units, plan_.pack};
-      slice.hh = {scratch_, hh, w.bias_hh, shape_.gates, slice.units, plan_.pack};
-      if (w.hr) slice.hr = {scratch_, hr, nullptr, 1, slice.outputs, plan_.pack};
+      slice.ih = product(ih, w.bias_ih, shape_.gates, slice.units, plan_.chunk_tokens);
+      slice.hh = product(hh, w.bias_hh, shape_.gates, slice.units, smaller(rows, kBlockRows));
+      if (w.hr) slice.hr = product(hr, nullptr, 1, slice.outputs, rows);
       slice.x_gates = take_rows<T>(scratch_, plan_.chunk_tokens, slice.ih.columns());
       slice.h_gates = take_rows<T>(scratch_, smaller(rows, kBlockRows),
                                    shape_.gates * smaller(kStripUnits, slice.units.size()));
@@ -198,17 +202,18 @@ class ForwardLoop {
         // Back and forth: weights that overflow the cache are met again while some are still in it.
         const Index begin = (step & 1 ? strips - 1 - i : i) * kStripUnits;
         const Range strip{begin, smaller(begin + kStripUnits, slice.units.size())};
-        slice.hh.apply(block, team.entering[step & 1].at(first), strip, slice.h_gates);
+        slice.hh.apply(block, team.entering[step & 1].at(first), strip, slice.h_gates, i > 0);
+        const Blocks units{strip.size(), slice.hh.block_units()};
         const Index unit = slice.units.begin + begin;
         for (Index row = first; row < first + block; ++row) {
           const T *x = x_gates[row] + begin * shape_of(Cell::kKind).gates,
                   *r = slice.h_gates[row - first];
           if (shape_of(Cell::kKind).has_c && has_norm()) {
-            sum_gates(layer_.hidden_size, strip.size(), x, r, team.gates[row] + unit);
+            sum_gates(layer_.hidden_size, units, x, r, team.gates[row] + unit);
             continue;
           }
           apply_cell<Cell>(
-              variant_, layer_.hidden_size, strip.size(), x, r,
+              variant_, layer_.hidden_size, units, x, r,
               {Cell::kReadsH ? old_h[row] + unit : nullptr, team.c[step & 1].at(row, unit).data,
                new_h[row] + unit, team.c[~step & 1].at(row, unit).data},
               p_.reserve ? reserve_row(team, step, row) + unit : nullptr,

@@ -1,14 +1,16 @@
 #include "recurrence/plan.h"
 
+#include "packed/matrix.h"
+
 namespace recurra {
 namespace {
 
 // Work is counted in multiply-adds. With one row, a product waits for the level-2 cache and takes
 // as long as this many rows would.
 constexpr Index kLeastRows = 2;
-// About two microseconds. Starting a thread costs about one, and far more if it has gone to
+// A few microseconds. Starting a thread costs about one, and far more if it has gone to
 // sleep.
-constexpr Index kWorkPerThread = 192 << 10;
+constexpr Index kWorkPerThread = 128 << 10;
 // About a microsecond. Slices meet in 60 nanoseconds if they share a cache, else in a few hundred.
 constexpr Index kWorkPerStep = 48 << 10;
 // Weights of this size come from a core's level-2 cache, or most of them do.
@@ -24,14 +26,21 @@ constexpr Index kChunkTokens[] = {192, 384};
 
 Index clamp(Index value, Index most) { return larger(1, smaller(value, most)); }
 
+// Narrow numbers take less time, and less room in the caches.
+Index as_floats(const Layer& layer, const void* matrix, Index count) {
+  if (!layer.frozen || !matrix) return count;
+  return ceil_div(count, static_cast<Index>(static_cast<const PackedMatrix*>(matrix)->precision));
+}
+
 }  // namespace
 
 Plan make_plan(const Layer& layer, Pass pass, Index threads) {
   const Timeline& time = layer.time;
   const Index tokens = time.tokens(), rows = ceil_div(tokens, time.steps);
-  const Index recurrent =
-      layer.gate_size() * layer.state_size() + layer.proj_size * layer.hidden_size;
-  const Index weights = recurrent + layer.gate_size() * layer.input_size;
+  const Weights& w = layer.weights[0];
+  const Index recurrent = as_floats(layer, w.hh, layer.gate_size() * layer.state_size()) +
+                          as_floats(layer, w.hr, layer.proj_size * layer.hidden_size);
+  const Index weights = recurrent + as_floats(layer, w.ih, layer.gate_size() * layer.input_size);
 
   const double work = double(weights) * larger(rows, kLeastRows) * time.steps * layer.directions *
                       (pass == Pass::kBackward ? 2 : 1);

@@ -22,42 +22,71 @@ struct StateRun {
   T *new_h, *new_c;
 };
 
-// `x` and `r` have `units` numbers for each gate. `saved` may be null.
+// The layout of a run's gates: block by block of units, and within a block gate by gate.
+struct Blocks {
+  Index units, block;  // a block is a power of two, and of whole vectors
+
+  // The offset of gate 0 of the unit `at`, and the distance to its next gate.
+  RECURRA_INLINE std::pair<Index, Index> find(Index at, Index gates) const {
+    const Index first = at & -block;
+    return {first * gates + at - first, smaller(block, units - first)};
+  }
+};
+
+// `saved` may be null.
 template <class Cell, class T>
-RECURRA_INLINE void apply_cell(Variant<T> given, Index hidden, Index units, const T* x, const T* r,
+RECURRA_INLINE void apply_cell(Variant<T> given, Index hidden, Blocks run, const T* x, const T* r,
                                StateRun<T> state, T* saved, Index ahead) {
   constexpr CellShape kShape = shape_of(Cell::kKind);
-  with_variant<Cell>(given, [=](Variant<T> variant) RECURRA_INLINE_LAMBDA {
-    for (Index at = 0; at < units; at += kLanes<T>) {
-      Step<Vec<T>, Cell::kKind> s;
-      RECURRA_UNROLL
-      for (int gate = 0; gate < kShape.gates; ++gate) {
-        s.x[gate] = load(x + gate * units + at);
-        s.r[gate] = load(r + gate * units + at);
-      }
-      if constexpr (Cell::kReadsH) s.h = load(state.old_h + at);
-      if constexpr (kShape.has_c) s.c = load(state.old_c + at);
-      Cell::forward(s, variant);
-      store(state.new_h + at, s.h);
-      if constexpr (kShape.has_c) store(state.new_c + at, s.c);
-      if (!saved) continue;
-      RECURRA_UNROLL
-      for (int i = 0; i < kShape.saved; ++i) {
-        prefetch<Soon::kWrite>(saved, ahead + i * hidden + at);
-        store(saved + i * hidden + at, s.saved[i], units - at);
-      }
+  using Lanes = Step<Vec<T>, Cell::kKind>;
+  for (Index at = 0; at < run.units; at += kLanes<T>) {
+    const auto [first, apart] = run.find(at, kShape.gates);
+    Lanes s;
+    RECURRA_UNROLL
+    for (int gate = 0; gate < kShape.gates; ++gate) {
+      s.x[gate] = load(x + first + gate * apart);
+      s.r[gate] = load(r + first + gate * apart);
     }
-  });
+    if constexpr (Cell::kReadsH) s.h = load(state.old_h + at);
+    if constexpr (kShape.has_c) {
+      s.c = load(state.old_c + at);
+      Cell::remember(s);
+      store(state.new_c + at, s.c);
+      s.h = s.saved[3];  // the output gate waits in the place of h
+    } else {
+      Cell::forward(s, given);
+    }
+    store(state.new_h + at, s.h);
+    if (!saved) continue;
+    RECURRA_UNROLL
+    for (int i = 0; i < kShape.saved; ++i) {
+      prefetch<Soon::kWrite>(saved, ahead + i * hidden + at);
+      store(saved + i * hidden + at, s.saved[i], run.units - at);
+    }
+  }
+  // In a loop of its own, because one chain through both halves outlasts a core's lookahead.
+  if constexpr (kShape.has_c) {
+    with_variant<Cell>(given, [=](Variant<T> variant) RECURRA_INLINE_LAMBDA {
+      for (Index at = 0; at < run.units; at += kLanes<T>) {
+        Lanes s;
+        s.c = load(state.new_c + at), s.saved[3] = load(state.new_h + at);
+        Cell::show(s, variant);
+        store(state.new_h + at, s.h);
+        if (variant.clips) store(state.new_c + at, s.c);
+      }
+    });
+  }
 }
 
 // For a norm: x + r, with the gates `hidden` apart.
 template <class T>
-void sum_gates(Index hidden, Index units, const T* x, const T* r, T* sums) {
-  for (int gate = 0; gate < 4; ++gate, x += units, r += units, sums += hidden) {
-    for_vectors<T>(units, [=](Index at, Index lanes) RECURRA_INLINE_LAMBDA {
-      store(sums + at, load(x + at) + load(r + at), lanes);
-    });
-  }
+void sum_gates(Index hidden, Blocks run, const T* x, const T* r, T* sums) {
+  for_vectors<T>(run.units, [=](Index at, Index lanes) RECURRA_INLINE_LAMBDA {
+    const auto [first, apart] = run.find(at, 4);
+    for (Index gate = 0, from = first; gate < 4; ++gate, from += apart) {
+      store(sums + gate * hidden + at, load(x + from) + load(r + from), lanes);
+    }
+  });
 }
 
 // `new_h`, unless it is null, receives the cell's own h.

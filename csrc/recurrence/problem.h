@@ -8,6 +8,8 @@
 
 namespace recurra {
 
+class PackedMatrix;
+
 enum class CellKind { kLstm, kGru, kRnnTanh, kRnnRelu };
 
 struct CellShape {
@@ -67,6 +69,9 @@ struct Masks {
 };
 
 // One direction's tensors, contiguous and in torch's layout. Null stands for absent.
+//
+// In a frozen layer the matrices are `PackedMatrix`es. Their rows come in blocks of 16 units, and
+// within a block gate by gate.
 struct Weights {
   void* ih = nullptr;       // (gates * H, I)
   void* hh = nullptr;       // (gates * H, P)
@@ -85,6 +90,7 @@ struct Layer {
   Weights weights[2];
   Options options;
   Masks masks;
+  bool frozen = false;
 
   Index state_size() const { return proj_size ? proj_size : hidden_size; }
   Index gate_size() const { return shape_of(cell).gates * hidden_size; }
@@ -109,6 +115,11 @@ struct Layer {
   Index saved_size() const { return shape_of(cell).saved * hidden_size; }
   Index norm_offset() const { return saved_size() + (1 + options.clips_projection) * state_size(); }
   Index reserve_size() const { return norm_offset() + has_norm() * (gate_size() + kStatistics); }
+
+  // A token's factors of the weights' gradients: the gradient of W_ih x, and for a GRU that of
+  // W_hh h; then x, and h.
+  Index gate_terms() const { return (cell == CellKind::kGru ? 2 : 1) * gate_size(); }
+  Index terms_size() const { return gate_terms() + input_size + state_size(); }
 };
 
 // Views that are written have contiguous rows. Absent inputs are zero; absent results are skipped.
@@ -130,6 +141,9 @@ struct Backward {
   // These are contiguous and in the compute dtype, because they are sums.
   void* grad_input = nullptr;  // (places, I)
   Weights grad_weights[2];
+  // (N, terms_size), for a caller that sums the weights' gradients over many calls. It needs one
+  // direction, and no projection or dropout.
+  void* terms = nullptr;
 };
 
 }  // namespace recurra

@@ -1,7 +1,8 @@
-// A slice's products with a weight matrix, packed for the call or read in place.
+// A slice's products with a weight matrix, frozen, packed for the call or read in place.
 #pragma once
 
 #include "core/scratch.h"
+#include "packed/product.h"
 #include "simd/dots.h"
 #include "simd/gemm.h"
 
@@ -22,7 +23,7 @@ struct Matrix {
 };
 
 // A W^T + bias for a range of units, where W has `gates` blocks of rows with a row for each unit.
-// Results come strip by strip, and within a strip gate by gate, without gaps.
+// Results come block by block of units, and within a block gate by gate, without gaps.
 template <class T>
 class ForwardProduct {
  public:
@@ -34,21 +35,42 @@ class ForwardProduct {
     if (pack) packed_ = Right<T>::packed(scratch, weight.columns, columns());
   }
 
+  // For a frozen W, whose `data` is a PackedMatrix.
+  static ForwardProduct frozen(Scratch& scratch, Matrix weight, void* bias, Index gates,
+                               Range units, Index most_rows) {
+    ForwardProduct product(scratch, weight, bias, gates, units, false);
+    product.frozen_ = {scratch, *static_cast<const PackedMatrix*>(weight.data), most_rows};
+    return product;
+  }
+
   Index columns() const { return gates_ * units_.size(); }
+  Index block_units() const { return frozen_ ? kLineWords : kStripUnits; }
 
   // Must precede apply(), on the thread that is to keep the weights in its cache.
   void prepare() const {
     if (bias_) {
-      for_runs({0, units_.size()}, [&](Index column, Index row, Index count) {
-        load_row(bias_ + column, bias_source_.row(0).from(row), count);
+      with_stored<T>(bias_source_.data, bias_source_.dtype, [&](const auto* from) {
+        for_runs({0, units_.size()}, [&](Index column, Index row, Index count) {
+          for_vectors<T>(count, [&](Index at, Index lanes) RECURRA_INLINE_LAMBDA {
+            store(bias_ + column + at, load_as<T>(from + row + at, lanes));
+          });
+        });
       });
     }
     if (packed_.data) with_stored<T>(weight_.data, weight_.dtype, [&](auto* w) { pack(w); });
   }
 
-  // `strips` counts units from the slice's first, and begins at a multiple of kStripUnits.
-  void apply(Index rows, Rows<T> a, Range strips, Rows<T> c) const {
+  // `strips` counts units from the slice's first, and begins at a multiple of kStripUnits. With
+  // `again`, `a` is as it was in the call before.
+  void apply(Index rows, Rows<T> a, Range strips, Rows<T> c, bool again = false) const {
     const Index first = strips.begin * gates_, depth = weight_.columns;
+    if constexpr (std::is_same_v<T, float>) {
+      if (frozen_) {
+        const Index begin = units_.begin * gates_ + first;
+        return frozen_.apply(0, {begin, begin + strips.size() * gates_}, rows, {a.data, a.stride},
+                             {c.data, c.stride}, {bias_ ? bias_ + first : nullptr, 0}, again);
+      }
+    }
     if (packed_.data) {
       const Rows<T> bias{bias_ ? bias_ + first : nullptr, 0};
       return gemm(rows, depth, a.left(), packed_.slice({first, strips.end * gates_}), c, bias);
@@ -62,12 +84,12 @@ class ForwardProduct {
   }
 
  private:
-  // Calls f(column, row of W, count) for each gate of each strip, in order.
+  // Calls f(column, row of W, count) for each gate of each block, in order.
   template <class F>
   void for_runs(Range strips, F&& f) const {
     const Index gate_rows = weight_.rows / gates_;
-    for (Index unit = strips.begin; unit < strips.end; unit += kStripUnits) {
-      const Index count = smaller(kStripUnits, strips.end - unit);
+    for (Index unit = strips.begin; unit < strips.end; unit += block_units()) {
+      const Index count = smaller(block_units(), strips.end - unit);
       for (Index gate = 0; gate < gates_; ++gate) {
         f(unit * gates_ + gate * count, gate * gate_rows + units_.begin + unit, count);
       }
@@ -118,6 +140,7 @@ class ForwardProduct {
   Range units_;
   T* bias_ = nullptr;
   Right<T> packed_;
+  PackedProduct frozen_;
 };
 
 // A W[:, columns] + init.

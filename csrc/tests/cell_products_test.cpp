@@ -39,14 +39,14 @@ class Problem {
 
   TokenProduct product(Buffer& x, Buffer& y, Buffer& w) const {
     const View weight = w.view(c_.shape.columns * c_.shape.depth, c_.shape.depth);
-    return {x.dtype(), c_.shape, c_.tokens, x.view(0, inputs_), y.view(0, outputs_), weight, {}};
+    return {x.dtype(), c_.shape, c_.tokens, x.view(0, inputs_), y.view(0, outputs_), {weight}, {}};
   }
 
   Buffer projection(Dtype dtype) const {
     Buffer x(x_, dtype), w(w_, dtype), addend(y_, dtype);
     Buffer y = c_.addend == Addend::kResult ? addend : Buffer(y_.size(), dtype);
     TokenProduct p = product(x, y, w);
-    if (c_.transposed) p.weight.strides[1] = 1, p.weight.strides[2] = c_.shape.columns;
+    if (c_.transposed) p.weight.view.strides[1] = 1, p.weight.view.strides[2] = c_.shape.columns;
     const View addends[] = {{}, addend.view(0, 0), addend.view(0, outputs_), p.y};
     p.addend = addends[static_cast<int>(c_.addend)];
     selected_kernels().project(p);
@@ -57,7 +57,7 @@ class Problem {
     Buffer x(x_, dtype), y(y_, dtype);
     Buffer w = c_.addend == Addend::kNone ? Buffer(w_.size(), dtype) : Buffer(w_, dtype);
     TokenProduct p = product(x, y, w);
-    if (c_.addend != Addend::kNone) p.addend = p.weight;
+    if (c_.addend != Addend::kNone) p.addend = p.weight.view;
     selected_kernels().weight_gradient(p);
     return w;
   }

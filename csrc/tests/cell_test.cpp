@@ -31,8 +31,8 @@ class Problem {
     Buffer x(x_, dtype), h(h_, dtype), w(w_, dtype), output(x_.size(), dtype);
     const View buffers[] = {x.view(c_.batch * width_, width_), h.view(0, width_),
                             output.view(c_.batch * width_, width_)};
-    View weight = w.view(c_.size * c_.size, c_.size);
-    if (c_.transposed) std::swap(weight.strides[1], weight.strides[2]);
+    WeightSource weight{w.view(c_.size * c_.size, c_.size)};
+    if (c_.transposed) std::swap(weight.view.strides[1], weight.view.strides[2]);
     selected_kernels().scan({&code_, dtype, c_.steps, c_.batch, c_.reverse, buffers, &weight,
                              c_.ragged ? lengths_.data() : nullptr});
     const double allowed = dtype == Dtype::kFloat64 ? 1e-11 : 1e-3;

@@ -6,8 +6,9 @@ The public interface is this module's `__all__`, `recurra.nn` and `recurra.funct
 from recurra import functional, nn
 from recurra._adopt.convert import convert, revert
 from recurra._adopt.explain import explain
+from recurra._adopt.freeze import freeze
 from recurra._adopt.switch import disable, enable
 from recurra._core.routing import backend
 
 __version__ = "0.1.0"
-__all__ = ["backend", "convert", "disable", "enable", "explain", "functional", "nn", "revert"]
+__all__ = ["backend", "convert", "disable", "enable", "explain", "freeze", "functional", "nn", "revert"]

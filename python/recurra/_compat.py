@@ -21,7 +21,9 @@ from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import TorchDispatchMode
 
+after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
 are_transforms_active = torch._C._are_functorch_transforms_active
+backward_pass_id = torch._C._current_graph_task_id
 below_autograd = torch._C._AutoDispatchBelowAutograd
 check_multihead_shapes = torch.nn.functional._mha_shape_check  # type: ignore[attr-defined]
 disable_autocast = torch._C._DisableAutocast
@@ -42,9 +44,14 @@ is_function_mode_enabled = torch._C._is_torch_function_mode_enabled
 is_jit_tracing = torch._C._is_tracing
 is_profiling: Callable[[], bool] = partial(getattr, profiler, "_is_profiler_enabled")
 optional_tensor_type = torch._C.OptionalType.ofTensor
+parameters_of: Callable[[torch.nn.Module], Any] = attrgetter("_parameters")
 profiler_event = torch._C._profiler._RecordFunctionFast
 variable_functions: Any = torch._VF  # where torch's recurrent modules look their ops up
 version_of: Callable[[Tensor], int] = attrgetter("_version")
+will_run = torch._C._will_engine_execute_node
+
+# A module's parameters; a recurrent layer's weights, and their names.
+MODULE_TABLES = ("_parameters", "_flat_weights", "_flat_weights_names")
 
 
 def is_pre_dispatch() -> bool:
@@ -81,6 +88,32 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 def native_library() -> ctypes.CDLL:
     """A symbol is also looked for in all that it links: libtorch, and cuBLAS if torch has it."""
     return ctypes.CDLL(torch._C.__file__)
+
+
+def tensor_makers(dtypes: Iterable[torch.dtype]) -> tuple[tuple[int, ...], int, int, int]:
+    """From torch's C interface, the dtypes' codes, and the addresses of the functions that make and
+    release a tensor's handle; then that of the one that wraps it for Python. Zeros if one is gone."""
+    names = [str(dtype).replace("torch.", "aoti_torch_dtype_") for dtype in dtypes]
+    library = native_library()
+    try:
+        functions = (
+            library.aoti_torch_empty_strided,
+            library.aoti_torch_delete_tensor_object,
+            library._Z16THPVariable_WrapRKN2at10TensorBaseE,
+        )
+        make, release, wrap = (ctypes.cast(own, ctypes.c_void_p).value or 0 for own in functions)
+        return tuple(library[name]() for name in names), make, release, wrap
+    except AttributeError:
+        return (0,) * len(names), 0, 0, 0
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+def run_first(node: Any) -> None:
+    """Once it is ready, only a leaf's accumulation comes before it in a backward pass."""
+    node._set_sequence_nr(2**63 - 1)
 
 
 def plain_apply(function: type[torch.autograd.Function]) -> Any:
@@ -180,18 +213,6 @@ def cell_weights(cell: torch.nn.RNNCellBase) -> list[Any]:
         return [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
 
 
-def registered_weights(module: Any) -> list[Any] | None:
-    """Those of a layer or a cell; None if one has been replaced, or would have to be computed."""
-    own = module._parameters
-    if (names := vars(module).get("_flat_weights_names")) is None:
-        try:
-            return [own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]]
-        except KeyError:
-            return None
-    weights: list[Any] = module._flat_weights
-    return weights if all(map(is_, map(own.get, names), weights)) else None
-
-
 @contextmanager
 def offer_calls(kind: Any, attempt: Callable[..., Any]) -> Iterator[None]:
     """A call of one of torch's recurrent modules that would only run `forward(input, hx)`, without
@@ -229,16 +250,55 @@ def registered_parameter(module: torch.nn.Module, name: str) -> Tensor | None:
     return module._parameters.get(name)
 
 
+def bake_weights(module: torch.nn.Module) -> None:
+    """What pruning, a weight norm or a parametrization computes becomes a plain parameter."""
+    from torch.nn.utils import parametrize, prune
+    from torch.nn.utils.spectral_norm import SpectralNorm
+    from torch.nn.utils.weight_norm import WeightNorm
+
+    for hook in list(module._forward_pre_hooks.values()):
+        if isinstance(hook, prune.BasePruningMethod):
+            prune.remove(module, hook._tensor_name)
+        elif isinstance(hook, WeightNorm):
+            torch.nn.utils.remove_weight_norm(module, hook.name)
+        elif isinstance(hook, SpectralNorm):
+            torch.nn.utils.remove_spectral_norm(module, hook.name)
+    if parametrize.is_parametrized(module):
+        # torch's own removal edits the class, which a copy shares with its original.
+        values = {name: getattr(module, name) for name in module.parametrizations}  # type: ignore[union-attr]
+        module.__class__ = parametrize.type_before_parametrizations(module)
+        del module.parametrizations
+        for name, value in values.items():
+            module._parameters[name] = torch.nn.Parameter(value.detach(), False)
+
+
 def intercept_fx(kind: Any, traced: Callable[..., Any]) -> None:
     """While torch.fx traces, a call of such a module becomes `traced(module, the usual call, ...)`,
     ahead of any hook. A method, unlike a property, would take Dynamo off its short cut."""
     base: Any = torch.nn.Module
+    shared = torch.nn.modules.module
+    torchs = base._call_impl if base._call_impl.__module__ == shared.__name__ else None
 
     def call_impl(module: Any) -> Any:
         if is_dynamo_compiling():
             return partial(base._call_impl, module)
-        usual = MethodType(base._call_impl, module)
-        return usual if base.__call__ is base._wrapped_call_impl else partial(traced, module, usual)
+        if base.__call__ is not base._wrapped_call_impl:
+            return partial(traced, module, MethodType(base._call_impl, module))
+        own = module.__dict__
+        if (
+            own["_forward_hooks"]
+            or own["_forward_pre_hooks"]
+            or own["_backward_hooks"]
+            or own["_backward_pre_hooks"]
+            or shared._global_forward_hooks
+            or shared._global_forward_pre_hooks
+            or shared._global_backward_hooks
+            or shared._global_backward_pre_hooks
+            or base._call_impl is not torchs
+            or is_jit_tracing()
+        ):
+            return MethodType(base._call_impl, module)
+        return module.forward  # all that torch's would call
 
     skip_frames(call_impl, callees=False)
     kind._call_impl = property(call_impl)

@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from recurra import nn
+from recurra.nn._frozen import Frozen
 from recurra.nn._options import DEFAULTS, WithOptions
 from recurra.nn._tracing import FusedModule
 
@@ -44,11 +45,11 @@ def convert(model: M) -> M:
         if reason := why_skipped(module):
             skipped[reason].append(name or "the model")
         elif target := TO_RECURRA.get(declared_type(module)):
-            _change_class(module, target)
+            change_class(module, target)
             if hides_forward(module):
                 skipped[HIDDEN_FORWARD].append(name or "the model")
     if skipped:
-        found = "; ".join(f"{_listed(names)} ({reason})" for reason, names in skipped.items())
+        found = "; ".join(f"{listed(names)} ({reason})" for reason, names in skipped.items())
         warnings.warn(f"recurra.convert skipped {found}. {_ADVICE}", UserWarning, stacklevel=2)
     elif not any(isinstance(module, FusedModule) for module in model.modules()):
         found = f"found nothing to convert in {type(model).__name__}"
@@ -56,7 +57,7 @@ def convert(model: M) -> M:
     return model
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     rest = len(names) - _MOST_NAMES
     return ", ".join(names[:_MOST_NAMES]) + f" and {rest} more" * (rest > 0)
 
@@ -67,6 +68,9 @@ def revert(model: M) -> M:
     If a module has an option that torch's lacks, it raises ValueError and changes nothing.
     """
     check_model(model)
+    for name, module in model.named_modules():
+        if isinstance(module, Frozen):
+            raise ValueError(f"cannot revert {name or 'the model'}: it is frozen; use the original")
     ours = {name: m for name, m in model.named_modules() if declared_type(m) in TO_TORCH}
     for name, module in ours.items():
         if isinstance(module, WithOptions) and (changed := module._changed()):
@@ -77,7 +81,7 @@ def revert(model: M) -> M:
         if isinstance(module, WithOptions):
             for name in (*DEFAULTS._fields, "_has_options"):
                 vars(module).pop(name, None)
-        _change_class(module, TO_TORCH[declared_type(module)])
+        change_class(module, TO_TORCH[declared_type(module)])
     return model
 
 
@@ -118,7 +122,7 @@ def declared_type(module: Module) -> type:
     return parametrize.type_before_parametrizations(module)
 
 
-def _change_class(module: Module, target: type) -> None:
+def change_class(module: Module, target: type) -> None:
     actual = type(module)
     if actual is not declared_type(module):  # a new class, because copies share the old one
         target = type(actual.__name__, (target,), dict(vars(actual)))

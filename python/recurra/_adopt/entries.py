@@ -24,7 +24,6 @@ from recurra._compat import (
     is_function_mode_enabled,
     is_profiling,
     keys_below_backend_select,
-    registered_weights,
     skip_frames,
     stand_for_op,
 )
@@ -33,7 +32,8 @@ from recurra._core.dtypes import Tensors
 from recurra._core.modes import is_plain_eager
 from recurra._core.routing import FAST_SETTINGS, Route, settings
 from recurra._recurrence import cpu
-from recurra._recurrence.config import CELLS, LSTM, NO_MASKS, RNNConfig
+from recurra._recurrence.config import GRU, KINDS, LSTM, NO_MASKS, NONLINEARITIES, RNNConfig
+from recurra._recurrence.cpu import try_module
 from recurra._recurrence.losses import why_torch_wins
 from recurra._recurrence.op import LayerOp
 from recurra._recurrence.stock import PACKED, STEP, AtenOp
@@ -180,23 +180,16 @@ def shortcut(op: AtenOp) -> Callable[..., Any]:
 def first_offer(form: str) -> Callable[..., Any]:
     """For `offer_calls`. torch's modules take longer to look up and check their weights than
     recurra's take to reach the kernel."""
-    by_mode = {
-        cell.mode: _with_fast_path(AtenOp(kind, form), lambda *_: None)
-        for kind, cell in enumerate(CELLS)
-    }
-    by_class = {rnn.LSTMCell: by_mode["LSTM"], rnn.GRUCell: by_mode["GRU"]}
-    by_activation = {"tanh": by_mode["RNN_TANH"], "relu": by_mode["RNN_RELU"]}
+    by_class = {rnn.LSTMCell: LSTM, rnn.GRUCell: GRU}
 
     def step(cell: Any, input: Any, hx: Any) -> Any:
-        run = by_class.get(type(cell)) or by_activation.get(cell.nonlinearity)
-        return run and (weights := registered_weights(cell)) and run(input, hx, *weights)
+        if (kind := by_class.get(type(cell))) is None:
+            kind = NONLINEARITIES.get(cell.nonlinearity, -1)
+        return (tally := _tally) and try_module(kind, True, cell, input, hx, tally.notes)
 
     def layer(own: Any, input: Any, hx: Any) -> Any:
-        if not (weights := registered_weights(own)) or not (run := by_mode.get(own.mode)):
-            return None
-        settings = (own.num_layers, own.dropout, own.training, own.bidirectional, own.batch_first)
-        found = run(input, hx, weights, own.bias, *settings)
-        return (found[0], found[1:]) if found and len(found) == 3 else found
+        kind = KINDS.get(own.mode, -1)
+        return (tally := _tally) and try_module(kind, False, own, input, hx, tally.notes)
 
     attempt = step if form == STEP else layer
     skip_frames(attempt)

@@ -25,6 +25,7 @@ from recurra._adopt.reports import Report, describe
 from recurra._adopt.untouched import untouched
 from recurra._core.routing import IN_GRAPH, Route, observe
 from recurra._core.table import format_table
+from recurra.nn._frozen import Frozen
 from recurra.nn._tracing import FusedModule
 
 # By the id of the calling module, of None, or of IN_GRAPH.
@@ -35,7 +36,8 @@ def explain(model: Module | Callable[..., Any], /, *inputs: Any, **keyword_input
     """Calls `model` on the inputs, and says what each of recurra's modules ran on.
 
     `model` is a module, or one of its methods. Returns a table to print: for each module the kernel
-    that ran, or why it was skipped or fell back to the reference. The call is a real one, in the
+    that ran, or why it was skipped or fell back to the reference; and a frozen
+    module's matrices, with their types. The call is a real one, in the
     model's present mode. Buffers, attributes and torch's random state are put back afterwards.
     """
     root = model if isinstance(model, Module) else getattr(model, "__self__", None)
@@ -58,6 +60,9 @@ def explain(model: Module | Callable[..., Any], /, *inputs: Any, **keyword_input
         if outcome:
             kind = getattr(module, "original_name", declared_type(module).__name__)
             rows.append([name or "(model)", kind, outcome])
+        for own, matrix in module._frozen_contents().items() if isinstance(module, Frozen) else ():
+            shape = " x ".join(map(str, matrix.shape[matrix.shape[:-2] == (1,) :]))
+            rows.append([f"  {own}", shape, matrix.precision])
     for name, owner in (("(functional)", None), ("(graph)", IN_GRAPH)):
         if outcome := _summarise(routes[id(owner)]):
             rows.append([name, "", outcome])
@@ -120,6 +125,8 @@ def _why_not_run(module: Module, has_graph: bool) -> str:
     if isinstance(module, FusedModule):
         if hides_forward(module):
             return f"not called, or {HIDDEN_FORWARD}"
+        if isinstance(module, Frozen):
+            return "not called, or its own forward reads its matrices, unpacked to float32"
         if isinstance(module, nn.MultiheadAttention):
             return "not called; in evaluation, torch's encoder layer may run a fused op of its own"
         return "not called, or part of the graph below" if has_graph else "not called"

@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from recurra._compat import buffers_of
+
+
+T = TypeVar("T")
+
+
+class _Detaching(TorchFunctionMode):
+    """torch refuses to copy a tensor with a history, such as a pruned weight or a kept state."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def detached_copy(value: T) -> T:
+    with _Detaching():
+        return copy.deepcopy(value)
 
 
 def _restore(module: Module, attributes: dict[str, Any], buffers: dict[str, Tensor]) -> None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from recurra._core import memory
 from recurra._core.dtypes import compute_dtype
 from recurra._core.modes import is_known
 
@@ -81,9 +82,9 @@ def new_like(tensor: Tensor, width: int) -> Tensor:
     """
     shape = (*tensor.shape[:-1], width)
     if tensor.is_contiguous():
-        return tensor.new_empty(shape)
+        return memory.new_empty(tensor, shape)
     if type(tensor) is Tensor and not is_compiling():
-        return tensor.new_empty_strided(shape, _dense_strides(shape, tensor.stride()))
+        return memory.new_empty(tensor, shape, None, _dense_strides(shape, tensor.stride()))
     order = _order(tensor.stride())
     return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
 
@@ -111,7 +112,7 @@ def new_reserve(config: AttentionConfig, inputs: Inputs, keep_scores: bool) -> T
     """For each query its statistics and, if they are kept, the scores in its window."""
     query, kept = inputs.query, config.band(inputs.key.shape[-2]) if keep_scores else 0
     shape = (*query.shape[:-1], STATISTICS + kept)
-    return query.new_empty(shape, dtype=compute_dtype(query.dtype))
+    return memory.new_empty(query, shape, compute_dtype(query.dtype))
 
 
 def keeps_scores(config: AttentionConfig, inputs: Inputs, on_gpu: bool) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from recurra._attention.config import AttentionConfig, Inputs, new_like, new_reserve
 from recurra._core.extension import DECLINED, cpu, made_readable
+from recurra._core.memory import new_empty
 
 # Runs without gradients and without prior validation: it gives None for anything that it cannot
 # take as it is. Takes (config, inputs, None, None).
@@ -49,7 +50,7 @@ def backward(
     shapes = ((heads, query.shape[-1]), inputs.bias_sums_shape, query.shape[:-1])
     results = (
         *(new_like(t, t.shape[-1]) if needs[i] else None for i, t in enumerate(inputs[:3])),
-        *(reserve.new_empty(shape) if needs[i] else None for i, shape in enumerate(shapes, 3)),
+        *(new_empty(reserve, shape) if needs[i] else None for i, shape in enumerate(shapes, 3)),
     )
     if not cpu.attention_backward(config, inputs, reserve, tuple(incoming), results):
         tensors, grads = made_readable(inputs), made_readable(incoming)

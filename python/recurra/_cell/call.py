@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from recurra._cell import fused, loop, lower, plans, stages
 from recurra._cell.config import Unfusable
+from recurra._cell.frozen import FrozenProducts
 from recurra._cell.loop import Request
 from recurra._cell.structure import unflatten
 from recurra._cell.trace import Invalid, Signature
@@ -64,7 +65,7 @@ def warn_once(owner: Module, cell: Module, reason: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _why_no_kernel(request: Request) -> str:
+def _why_no_kernel(request: Request, frozen: FrozenProducts | None) -> str:
     """Raises if a backend that was forced cannot run it."""
     like = next((s for s in request.states.values() if s.is_floating_point()), None)
     if like is None or (modes.is_tracing() and not modes.is_onnx_export()):
@@ -73,7 +74,8 @@ def _why_no_kernel(request: Request) -> str:
     if route.backend != "reference" and modes.is_known(request.inputs[0].shape[1] == 0):
         return "the batch is empty"
     one_step = modes.is_known(request.inputs[0].shape[0] == 1) and not modes.is_captured()
-    if one_step and not (route.forced or route.reason):
+    # With integer weights, a stream of steps should give what the whole sequence does.
+    if one_step and not (route.forced or route.reason or (frozen and frozen.is_narrow())):
         return "a time loop gains nothing on one step"
     return route.reason
 
@@ -108,9 +110,9 @@ def _unfused(owner: Module, request: Request, fault: Unfusable) -> tuple[Any, An
     return found
 
 
-def run(owner: Module, request: Request) -> tuple[Any, Any]:
+def run(owner: Module, request: Request, frozen: FrozenProducts | None = None) -> tuple[Any, Any]:
     """Gives the outputs with time first, and the last state."""
-    if reason := _why_no_kernel(request):
+    if reason := _why_no_kernel(request, frozen):
         routing.announce(owner, Route("loop", reason))
         return loop.run(request)
     try:
@@ -121,5 +123,5 @@ def run(owner: Module, request: Request) -> tuple[Any, Any]:
         if routing.settings().observer:
             described = stages.describe(lower.forward(plan.analysis.program, False).loop)
             routing.announce(owner, Route("stages", ", ".join(described)))
-        return unflatten(plan.trace.forms, fused.run(plan, own, request, owner))  # type: ignore[no-any-return]
+        return unflatten(plan.trace.forms, fused.run(plan, own, request, owner, frozen))  # type: ignore[no-any-return]
     return _unfused(owner, request, fault)

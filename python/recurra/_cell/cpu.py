@@ -11,6 +11,7 @@ from torch import Tensor
 
 from recurra._cell.bytecode import assemble
 from recurra._cell.config import Operands, Program, Timeline
+from recurra._core import memory
 from recurra._core.dtypes import readable
 from recurra._core.extension import DECLINED, cpu
 from recurra._core.routing import Route
@@ -34,6 +35,11 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 3 else tensor[None]
 
 
+def _weight(weight: Any, like: Tensor) -> Any:
+    """A frozen one is the extension's own."""
+    return readable(weight).to(like.dtype) if isinstance(weight, Tensor) else weight
+
+
 def run_loop(
     route: Route, loop: Program, timeline: Timeline, operands: Operands, outputs: Sequence[Tensor]
 ) -> list[Tensor]:
@@ -41,7 +47,7 @@ def run_loop(
     states = [readable(s).clone(memory_format=torch.contiguous_format) for s in operands.states]
     buffers = (*map(_rows, (*operands.streams, *operands.fixed, *states)), *outputs)
     steps, batch, reverse, lengths = timeline
-    weights = tuple(readable(weight).to(states[0].dtype) for weight in operands.weights)
+    weights = tuple(_weight(weight, states[0]) for weight in operands.weights)
     if not cpu.scan(_code(loop), steps, batch, reverse, buffers, weights, lengths):
         raise RuntimeError(DECLINED)
     return states
@@ -59,13 +65,13 @@ def project(x: Tensor, weight: Tensor, addend: Tensor | None, out: Tensor) -> No
     """out = x weight' + addend, group by group."""
     if addend is not None:
         addend = _tokens(addend if addend.numel() == out.shape[-1] else addend.expand_as(out))
-    if not cpu.project(_tokens(x), readable(weight).to(out.dtype), addend, out):
+    if not cpu.project(_tokens(x), _weight(weight, out), addend, out):
         raise RuntimeError(DECLINED)
 
 
 def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
     """grad' x + total, group by group, in the compute dtype."""
-    found = grad.new_empty(weight.shape) if total is None else total
+    found = memory.new_empty(grad, weight.shape) if total is None else total
     if not cpu.weight_gradient(_tokens(grad), _tokens(x), found, total is not None):
         raise RuntimeError(DECLINED)
     return found

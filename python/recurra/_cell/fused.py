@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from recurra._cell.analyse import WeightPart
+from recurra._cell.frozen import FrozenProducts
 from recurra._cell.loop import Request, real_tokens, without_padding
 from recurra._cell.op import ScanOp
 from recurra._cell.outer import replay
@@ -17,6 +18,7 @@ from recurra._cell.plans import Plan
 from recurra._core import dispatch
 from recurra._core.autocast import without_autocast
 from recurra._core.dtypes import compute_dtype
+from recurra._core.modes import is_plain_eager
 
 
 def _rows(tensor: Tensor, leading: int, dtype: torch.dtype) -> Tensor:
@@ -29,7 +31,7 @@ def _detached_unless(differentiable: bool, tensor: Tensor) -> Tensor:
     return tensor if differentiable else tensor.detach()
 
 
-def run(plan: Plan, own: Sequence[Tensor], request: Request, owner: object) -> list[Tensor]:
+def run(plan: Plan, own: Sequence[Tensor], request: Request, owner: Any, frozen: FrozenProducts | None = None) -> list[Tensor]:
     """`own` are the cell's tensors. Gives the outputs with time first, and the last states."""
     states, inputs = list(request.states.values()), request.inputs
     with without_autocast(inputs[0]):
@@ -39,7 +41,11 @@ def run(plan: Plan, own: Sequence[Tensor], request: Request, owner: object) -> l
         if request.lengths is not None:  # an empty sequence hands its states on
             takes[: len(states)] = gives[-len(states) :] = [True] * len(states)
         tensors = (*map(_detached_unless, takes, operands), request.lengths)
-        found = dispatch.run(ScanOp(plan.source, request.reverse), tensors, owner)
+        op = ScanOp(plan.source, request.reverse)
+        if frozen and states[0].is_cpu and states[0].dtype == torch.float32 and is_plain_eager():
+            count = len(plan.analysis.program.weights)
+            op.packed = frozen.replace(plan, own, operands[len(operands) - count :], owner)
+        found = dispatch.run(op, tensors, owner)
         kinds = zip(map(_detached_unless, gives, found), plan.trace.kinds, strict=True)
         return [
             (t if len(shape) == 1 else t.view(*t.shape[:-1], *shape)).to(dtype)

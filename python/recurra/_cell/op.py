@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recurra._cell import passes, reference, text, validate
 from recurra._cell.config import Operands, Timeline
-from recurra._core import library
+from recurra._core import library, memory
 from recurra._core.dtypes import Tensors
 from recurra._core.op import Op
 from recurra._core.routing import Route
@@ -18,6 +18,8 @@ from recurra._core.routing import Route
 class ScanOp(Op):
     NAME = "scan"
     has_loop = True
+    # For a frozen cell's forward pass on the CPU: its weights, as the extension takes them.
+    packed: Sequence[Any] = ()
 
     def __init__(self, source: str, reverse: bool) -> None:
         self.config = source, reverse
@@ -47,7 +49,10 @@ class ScanOp(Op):
 
     def forward(self, route: Route, tensors: Tensors, save: bool) -> Any:
         reserve = self.new_reserve(tensors) if save else None
-        described = (self.backend(route), route, self.program, *self.parts(tensors))
+        timeline, operands = self.parts(tensors)
+        if self.packed and route.backend == "cpu":
+            operands = operands._replace(weights=self.packed)
+        described = (self.backend(route), route, self.program, timeline, operands)
         return passes.Passes(*described, reserve).forward(), reserve
 
     def backward(
@@ -84,7 +89,7 @@ class ScanOp(Op):
 
     def new_reserve(self, tensors: Tensors) -> Tensor:
         steps, batch, *_ = self.parts(tensors)[0]
-        return tensors[0].new_empty(steps * batch * passes.reserve_width(self.program))  # type: ignore[no-any-return]
+        return memory.new_empty(tensors[0], [steps * batch * passes.reserve_width(self.program)])
 
 
 library.register(

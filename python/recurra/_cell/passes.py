@@ -9,6 +9,7 @@ from torch import Tensor
 
 from recurra._cell import lower
 from recurra._cell.config import Operands, Program, Timeline
+from recurra._core import memory
 from recurra._core.dtypes import Tensors
 from recurra._core.routing import Route
 
@@ -53,7 +54,7 @@ class Passes:
             }
 
     def _new(self, width: int, steps: int | None = None) -> Tensor:
-        return self.like.new_empty(steps or self.timeline.steps, self.timeline.batch, width)  # type: ignore[no-any-return]
+        return memory.new_empty(self.like, (steps or self.timeline.steps, self.timeline.batch, width))
 
     def _chunks(self, reverse: bool, passing: Named) -> Iterator[tuple[Timeline, Named]]:
         """Runs of steps, in order, with their tensors. `passing` has the widths of those that are

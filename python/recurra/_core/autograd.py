@@ -34,42 +34,48 @@ def record(route: Route, op: Any, tensors: Tensors, done: Any = None) -> Tensors
     return _apply((route, op, done), *tensors)  # type: ignore[no-any-return]
 
 
+def forward(ctx: Any, how: tuple[Route, Any, Any], *tensors: Any) -> Any:
+    ctx.route, ctx.op, done = route, op, _ = how
+    results, reserve = done or named(op.NAME, tensors[0], op.forward, route, tensors, True)
+    ctx.save_for_backward(signed(reserve, route) if op.save is None else reserve, *tensors)
+    ctx.set_materialize_grads(False)
+    return tuple(results)
+
+
+def gradients(ctx: Any, saved: Tensors, incoming: Tensors, needs: Sequence[bool]) -> Any:
+    """One for each argument of `forward`."""
+    route, op, (reserve, *tensors) = ctx.route, ctx.op, saved
+    for grad in incoming:
+        if grad is not None:
+            break
+    else:
+        return None, *[None] * len(needs)
+    if route.backend == "cpu" and not (torch.is_grad_enabled() or is_profiling()):
+        lean = op.save is None and modes.is_plain_eager()
+        if lean and (found := op.try_backward(tensors, reserve, incoming, needs)):
+            return None, *found
+    reason = "double backward" if torch.is_grad_enabled() else modes.why_unreadable(incoming)
+    if reason and route.forced:
+        raise routing.refusal(route.backend, reason)
+    if reason:
+        return None, *reference_gradients(op.reference, tensors, incoming, needs)
+    name = f"{op.NAME}_backward"
+    if op.save is None and not modes.is_captured():
+        op.check_storage(tensors)
+        arguments = (route, tensors, reserve, incoming, needs)
+        return None, *named(name, tensors[0], op.backward, *arguments)
+    found = getattr(torch.ops.recurra, name)(reserve, incoming, needs, *op.arguments(tensors))
+    return None, *_spread(found, needs)
+
+
 class _Recurra(torch.autograd.Function):
     """Profiles and `grad_fn` show its name."""
 
-    @staticmethod
-    def forward(ctx: Any, how: tuple[Route, Any, Any], *tensors: Any) -> Any:
-        ctx.route, ctx.op, done = route, op, _ = how
-        results, reserve = done or named(op.NAME, tensors[0], op.forward, route, tensors, True)
-        ctx.save_for_backward(signed(reserve, route) if op.save is None else reserve, *tensors)
-        ctx.set_materialize_grads(False)
-        return tuple(results)
+    forward = staticmethod(forward)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        route, op, needs = ctx.route, ctx.op, ctx.needs_input_grad[1:]
-        reserve, *tensors = ctx.saved_tensors
-        for grad in incoming:
-            if grad is not None:
-                break
-        else:
-            return None, *[None] * len(needs)
-        if route.backend == "cpu" and not (torch.is_grad_enabled() or is_profiling()):
-            lean = op.save is None and modes.is_plain_eager()
-            if lean and (found := op.try_backward(tensors, reserve, incoming, needs)):
-                return None, *found
-        reason = "double backward" if torch.is_grad_enabled() else modes.why_unreadable(incoming)
-        if reason and route.forced:
-            raise routing.refusal(route.backend, reason)
-        if reason:
-            return None, *reference_gradients(op.reference, tensors, incoming, needs)
-        name = f"{op.NAME}_backward"
-        if op.save is None and not modes.is_captured():
-            op.check_storage(tensors)
-            arguments = (route, tensors, reserve, incoming, needs)
-            return None, *named(name, tensors[0], op.backward, *arguments)
-        found = getattr(torch.ops.recurra, name)(reserve, incoming, needs, *op.arguments(tensors))
-        return None, *_spread(found, needs)
+        return gradients(ctx, ctx.saved_tensors, incoming, ctx.needs_input_grad[1:])
 
 
 _apply = plain_apply(_Recurra)

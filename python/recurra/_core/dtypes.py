@@ -26,5 +26,6 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor.clone() if is_zero_tensor(tensor) else tensor.resolve_neg()
 
 
-def dense(tensor: Tensor | None) -> Any:
-    return None if tensor is None else readable(tensor).contiguous()
+def dense(tensor: Any) -> Any:
+    """None and a frozen matrix stay as they are."""
+    return readable(tensor).contiguous() if isinstance(tensor, Tensor) else tensor

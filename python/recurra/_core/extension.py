@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from recurra._compat import native_library
+from recurra._core import memory
 from recurra._core.dtypes import readable
 
 DECLINED = "recurra's CPU kernel cannot read the memory of an argument"
@@ -30,6 +31,7 @@ def _load() -> tuple[Any, str]:
         functions = (library.torch_parallel_for, library.torch_get_num_threads)
         addresses = (ctypes.cast(function, ctypes.c_void_p).value for function in functions)
         module.connect(torch.Tensor, torch.nn.Parameter, *addresses)
+        module.set_allocators(memory.allocators())
     except (AttributeError, OSError, RuntimeError, ValueError) as error:
         return None, f"they do not work with torch {torch.__version__} ({error})"
     if name := os.environ.get("RECURRA_ISA"):

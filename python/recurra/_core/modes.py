@@ -19,6 +19,7 @@ from recurra._compat import (
     is_function_mode_enabled,
     is_jit_tracing,
     is_pre_dispatch,
+    is_profiling,
 )
 from recurra._core.dtypes import Tensors
 
@@ -58,6 +59,19 @@ def is_plain_eager() -> bool:
         or are_transforms_active()
         or dual_level() >= 0
     )
+
+
+# The same for the extension, and without gradients or a profiler: what each function must give.
+PLAIN_INFERENCE = (
+    (is_grad_enabled, (False,)),
+    (dispatch_mode_count, (0,)),
+    (is_function_mode_enabled, (False,)),
+    (is_any_autocast_enabled, (False,)),
+    (is_jit_tracing, (False,)),
+    (are_transforms_active, (False,)),
+    (dual_level, (-1,)),
+    (is_profiling, (False,)),
+)
 
 
 def may_differentiate() -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._core import autograd, modes, routing
+from recurra._core import autograd, memory, modes, routing
 from recurra._core.call import Call
 from recurra._core.dtypes import Tensors
 from recurra._core.profiling import named
@@ -87,7 +87,7 @@ class Op(Call):
         raise NotImplementedError
 
     def new_gradient(self, index: int, tensor: Tensor) -> Tensor:
-        return tensor.new_empty(tensor.shape)
+        return memory.new_empty(tensor, tensor.shape)
 
     # The rest is the same for every family.
 
@@ -123,7 +123,11 @@ class Op(Call):
 
     def recorded(self, tensors: Tensors, done: Any) -> Tensors:
         """The results of `try_forward`, with their derivative."""
-        return autograd.record(_ON_CPU[routing.settings().forced is not None], self, tensors, done)
+        return self.record(_ON_CPU[routing.settings().forced is not None], tensors, done)
+
+    def record(self, route: Route, tensors: Tensors, done: Any = None) -> Tensors:
+        """For an eager call."""
+        return autograd.record(route, self, tensors, done)
 
     def run(self, route: Route, tensors: Tensors) -> Tensors:
         train = self.save is None and modes.needs_gradient(tensors)
@@ -137,7 +141,7 @@ class Op(Call):
                 return self.only_present(op(save, *self.arguments(tensors)))
             self.check_storage(tensors)
         if train:
-            return autograd.record(route, self, tensors)
+            return self.record(route, tensors)
         if self.in_op:  # the profiler has seen the op
             return self._returned(route, *self.forward(route, tensors, bool(self.save)))
         return named(self.NAME, tensors[0], self.forward, route, tensors, False)[0]

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from recurra._attention import config as attention
+from recurra._core.memory import new_empty
 from recurra._core.dtypes import compute_dtype
 from recurra._recurrence.config import CELLS, CellOptions, RNNConfig
 
@@ -115,7 +116,7 @@ class Decoding:
 
     def new_reserve(self, save: bool = True) -> Tensor:
         size = sum(math.prod(list(shape)) + _GRAIN for shape in self._tape_shapes(save) if shape)
-        return self.inputs.gates.new_empty(size, dtype=compute_dtype(self.inputs.gates.dtype))
+        return new_empty(self.inputs.gates, [size], compute_dtype(self.inputs.gates.dtype))
 
     def tape(self, reserve: Tensor, save: bool = True) -> Tape:
         """Its first four parts have the dtype of the inputs."""
@@ -139,19 +140,19 @@ class Decoding:
         like, hidden, norm = self.inputs.gates, self.hidden, self.options.norm
 
         def state(given: Tensor | None) -> Tensor:
-            empty = like.new_empty(self.layers, self.batch, hidden)
+            empty = new_empty(like, (self.layers, self.batch, hidden))
             return empty.zero_() if given is None else empty.copy_(given)
 
         def per_token(width: int) -> Tensor:
-            return like.new_empty(self.steps, self.batch, width)
+            return new_empty(like, (self.steps, self.batch, width))
 
-        x_gates, wide = like.new_empty(self.layers, *like.shape), compute_dtype(like.dtype)
+        x_gates, wide = new_empty(like, (self.layers, *like.shape)), compute_dtype(like.dtype)
         return DecoderGradients(
             state(grad_h),
             state(grad_c) if self.cell.has_c else None,
             like.new_empty(self.batch, hidden) if self.feeds else None,
             x_gates,
-            x_gates if self.cell.sums_gates else torch.empty_like(x_gates),
+            x_gates if self.cell.sums_gates else new_empty(like, x_gates.shape),
             like.new_empty(self.layers, (6 + 2 * norm) * hidden, dtype=wide) if norm else None,
             per_token(self.query_size),
             per_token(self.context_size),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch
 from torch import Tensor
 
 from recurra._attention.op import AttentionOp
@@ -14,6 +15,7 @@ from recurra._core import library
 from recurra._core.autocast import autocast_dtype, cast
 from recurra._core.dtypes import Tensors, compute_dtype, readable
 from recurra._core.modes import is_onnx_export
+from recurra._core.memory import new_empty
 from recurra._core.op import Op
 from recurra._core.routing import Route
 from recurra._decoder import reference, validate
@@ -70,13 +72,13 @@ class DecoderOp(Op):
         tape.h[:, 0] = inputs.h0
         if call.feeds:
             tape.fed[0] = inputs.feed0
-        alignments = inputs.gates.new_empty(call.steps, call.batch, call.heads, call.keys)
+        alignments = new_empty(inputs.gates, (call.steps, call.batch, call.heads, call.keys))
         c = None if inputs.c0 is None else inputs.gates.new_empty(inputs.c0.shape).copy_(inputs.c0)
         with disable_autocast():
             backend.forward(call, tape, alignments, c)
         # Copies, so that a result may be edited in place.
         outputs, h = (
-            tensors[0].new_empty(part.shape).copy_(part)
+            new_empty(tensors[0], part.shape).copy_(part)
             for part in ((tape.fed if call.feeds else tape.h[-1])[1:], tape.h[:, -1])
         )
         return _as(dtype, (outputs, alignments, h, c)), reserve if save else None
@@ -133,7 +135,8 @@ class DecoderOp(Op):
 
 def _summed(grads: Tensor, inputs: Tensor) -> Tensor:
     """A weight's gradient, from those of its products and what it multiplied."""
-    return grads.flatten(0, 1).t() @ inputs.flatten(0, 1)
+    total = new_empty(grads, (grads.shape[-1], inputs.shape[-1]))
+    return torch.mm(grads.flatten(0, 1).t(), inputs.flatten(0, 1), out=total)
 
 
 def _memory_gradients(

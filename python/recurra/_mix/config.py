@@ -12,6 +12,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from recurra._core.memory import new_empty
+
 # The places are those of Norm in csrc/mix/problem.h.
 NORMS = ("none", "batch", "token")
 # What joins the variance: AllenNLP's for the batch, and torch's default for a token.
@@ -28,7 +30,7 @@ def result_dtype(layers: Sequence[Tensor]) -> torch.dtype:
 
 def new_results(layers: Sequence[Tensor], count: int) -> list[Tensor]:
     first, dtype = layers[0], result_dtype(layers)
-    return [first.new_empty(first.shape, dtype=dtype) for _ in range(count)]
+    return [new_empty(first, first.shape, dtype) for _ in range(count)]
 
 
 def new_statistics(norm: str, layers: Sequence[Tensor], weights: Tensor) -> Tensor:

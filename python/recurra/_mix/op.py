@@ -65,7 +65,7 @@ class MixOp(Op):
         given = [j for j, grad in enumerate(incoming) if grad is not None]
         whole = len(given) == len(incoming)
         used = weights if whole else torch.stack([weights[:, j] for j in given], 1)
-        grads = [t.new_empty(t.shape) if needs[i] else None for i, t in enumerate(layers, 2)]
+        grads = [self.new_gradient(i, t) if needs[i] else None for i, t in enumerate(layers, 2)]
         arguments = (self.norm, layers, used, mask, reserve, [incoming[j] for j in given], grads)
         compiled_for = (self.outputs,) if route.backend == "triton" else ()
         grad_weights = self.backend(route).backward(*arguments, needs[0], *compiled_for)

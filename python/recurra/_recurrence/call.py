@@ -243,8 +243,11 @@ class RNNCall(Call):
             return None
         return LayerOp(self.config).with_launches(route, tensors)
 
+    def run_stack(self, route: Route, tensors: Tensors) -> Tensors:
+        return stack.run(route, self.config, tensors, self.dropout or None)
+
     def run(self, route: Route, tensors: Tensors) -> tuple[Any, Any, Any]:
-        output, h, c = stack.run(route, self.config, tensors, self.dropout or None)
+        output, h, c = self.run_stack(route, tensors)
         if (packed := self.packed) is not None:
             return PackedSequence(output, *packed[1:]), *_reorder(packed.unsorted_indices, h, c)
         if self.unbatched:

@@ -35,6 +35,7 @@ CELLS = (
     Cell("RNN_RELU", gates=1, saved=1),
 )
 KINDS = {cell.mode: kind for kind, cell in enumerate(CELLS)}
+NONLINEARITIES = {"tanh": RNN_TANH, "relu": RNN_RELU}
 
 # The numbers are those of CellNorm in csrc/recurrence/problem.h.
 NO_NORM, PER_GATE, JOINT = range(3)

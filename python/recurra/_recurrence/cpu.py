@@ -11,8 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recurra._compat import MODULE_TABLES
+from recurra._core import modes
 from recurra._core.dtypes import dense
 from recurra._core.extension import DECLINED, cpu, made_readable
+from recurra._core.routing import FAST_SETTINGS, settings
 from recurra._recurrence.config import Masks, Result, RNNConfig
 
 # Runs a whole stack without gradients and without prior validation: it gives None for anything
@@ -21,6 +24,10 @@ from recurra._recurrence.config import Masks, Result, RNNConfig
 try_forward: Any = cpu.recurrence_forward if cpu else lambda *_: None
 # The same for torch's own arguments. csrc/python/aten.h describes it.
 try_as_aten: Any = cpu.aten_forward if cpu else lambda *_: None
+# The same for a module's whole call in inference. csrc/python/modules.h describes it.
+try_module: Any = cpu.module_forward if cpu else lambda *_: None
+if cpu:
+    cpu.set_module_rules((*modes.PLAIN_INFERENCE, (settings, FAST_SETTINGS)), MODULE_TABLES)
 
 
 def _dense(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -71,7 +78,7 @@ def backward(
     Empty if the arguments are not `validated`, and the kernel cannot take them as they are.
     """
     results: list[Tensor | None] | None = cpu.recurrence_backward(
-        config, input, list(weights), masks, reserve, list(incoming), list(needs)
+        config, input, list(weights), masks, reserve, list(incoming), list(needs), None, 0
     )
     if not (results or validated):
         return []
@@ -83,6 +90,8 @@ def backward(
         *_dense([reserve]),
         list(made_readable(incoming)),
         list(needs),
+        None,
+        0,
     )
     if results is None:
         raise RuntimeError(DECLINED)

@@ -13,14 +13,15 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from recurra._cell import text
+from recurra._cell import cpu, text
 from recurra._cell.config import Operands, extract
 from recurra._cell.graph import Graph, Value
 from recurra._cell.loop import cuts_of, real_tokens
 from recurra._cell.op import ScanOp
 from recurra._compat import constant_to_dynamo
-from recurra._core import dispatch
+from recurra._core import dispatch, memory
 from recurra._core.dtypes import Tensors, compute_dtype
+from recurra._core.routing import Route
 from recurra._recurrence.config import CELLS, JOINT, LSTM, RNNConfig, grouped
 from recurra._recurrence.definitions import WITHOUT_C
 
@@ -85,11 +86,21 @@ def _program_of(*form: Any) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
 def _scan(source: str, operands: Operands, lengths: Tensor | None, reverse: bool) -> Any:
     if is_dynamo_compiling():
         return torch.ops.recurra.scan(False, source, *operands, lengths, reverse)[:2]
+    if not isinstance(operands.weights[0], Tensor):
+        return ScanOp(source, reverse).forward(Route("cpu"), (*operands.flat(), lengths), False)[0]
     return dispatch.run(ScanOp(source, reverse), (*operands.flat(), lengths), _NOBODY)
 
 
+def _project(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, Tensor):
+        return linear(x, weight.to(x.dtype), bias)
+    gates = memory.new_empty(x, (*x.shape[:-1], weight.columns))
+    cpu.project(x, weight, bias if bias is None else bias[None], gates)
+    return gates
+
+
 def run(config: RNNConfig, tensors: Tensors) -> Tensors:
-    """Takes one layer, in any of the forms that `RNNConfig` describes."""
+    """Takes one layer, in any of the forms that `RNNConfig` describes. Its matrices may be frozen."""
     x, h0, _, weights, (batch_sizes, lengths, reset, dropout, kept) = grouped(tensors)
     dtype, wide, options = x.dtype, compute_dtype(x.dtype), config.options
     narrow = dtype if x.is_cuda else wide  # of the products
@@ -108,7 +119,7 @@ def run(config: RNNConfig, tensors: Tensors) -> Tensors:
     for direction, w in enumerate(config.by_direction(weights)):
         bias = None if w.bias_ih is None else w.bias_ih.to(narrow)
         given: dict[str, Any] = {
-            "x": linear(x.to(narrow), w.ih.to(narrow), bias),
+            "x": _project(x.to(narrow), w.ih, bias),
             "eps": one * options.eps,
         }
         given |= {"gain": w.norm_weight, "bias": w.norm_bias, "bias_hh": w.bias_hh}
@@ -122,7 +133,7 @@ def run(config: RNNConfig, tensors: Tensors) -> Tensors:
             [h],
             [given[name].to(wide) for name in streams],
             [torch.atleast_2d(given[name]).to(wide) for name in fixed],
-            [w.hh[None].to(narrow)],
+            [w.hh[None].to(narrow) if isinstance(w.hh, Tensor) else w.hh],
         )
         output, h = _scan(source, operands, lengths, direction == 1)
         outputs.append(output)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from recurra._core import autograd, library, modes
+from recurra._core import autograd, library, memory, modes
 from recurra._core.dtypes import Tensors, compute_dtype
 from recurra._core.op import Op
 from recurra._core.profiling import named
 from recurra._core.routing import Route
-from recurra._recurrence import cpu, onnx, options, reference, validate
+from recurra._recurrence import cpu, deferred, onnx, options, reference, validate
 from recurra._recurrence.config import (
     KINDS,
     NO_MASKS,
@@ -82,6 +82,15 @@ class LayerOp(Op):
         if route.plan:
             return route.plan.forward(input, h0, c0, weights, reserve), reserve
         return self.backend(route).forward(route.strategy, self.config, *parts, reserve), reserve
+
+    @cached_property
+    def _may_defer(self) -> bool:
+        return deferred.suits(self.config)
+
+    def record(self, route: Route, tensors: Tensors, done: Any = None) -> Tensors:
+        may_defer = route.backend == "cpu" and self._may_defer
+        found = may_defer and deferred.try_record(route, self, tensors, done)
+        return found or autograd.record(route, self, tensors, done)
 
     def backward(
         self, route: Route, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
@@ -166,8 +175,7 @@ class LayerOp(Op):
 
     def new_reserve(self, tensors: Tensors) -> Tensor:
         input: Tensor = tensors[0]
-        shape = self.config.reserve_shape(input)  # by name, torch parses it a microsecond sooner
-        return input.new_empty(size=shape, dtype=compute_dtype(input.dtype))
+        return memory.new_empty(input, self.config.reserve_shape(input), compute_dtype(input.dtype))
 
 
 class PackedLayerOp(LayerOp):

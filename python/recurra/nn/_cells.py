@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import rnn
 
 from recurra._compat import cell_weights
 from recurra._recurrence.call import step
-from recurra._recurrence.config import GRU, LSTM, RNN_TANH
+from recurra._recurrence.config import GRU, LSTM, NONLINEARITIES, RNN_TANH
+from recurra._recurrence.cpu import try_module
 from recurra._recurrence.options import CellKeywords
 from recurra._recurrence.validate import rnn_kind, split_state
 from recurra.nn._options import WithOptions
@@ -63,6 +65,9 @@ class LSTMCell(_Cell, rnn.LSTMCell):
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, *, reset: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
+        if reset is None and not (is_dynamo_compiling() or is_grad_enabled()):
+            if (found := try_module(LSTM, True, self, input, hx, None)) is not None:
+                return found  # type: ignore[no-any-return]
         if (
             is_diverted(self, input)
             and (found := divert(self, rnn.LSTMCell, input, hx, reset=reset)) is not None
@@ -96,6 +101,9 @@ class GRUCell(_Cell, rnn.GRUCell):
     def forward(
         self, input: Tensor, hx: Tensor | None = None, *, reset: Tensor | None = None
     ) -> Tensor:
+        if reset is None and not (is_dynamo_compiling() or is_grad_enabled()):
+            if (found := try_module(GRU, True, self, input, hx, None)) is not None:
+                return found  # type: ignore[no-any-return]
         if (
             is_diverted(self, input)
             and (found := divert(self, rnn.GRUCell, input, hx, reset=reset)) is not None
@@ -129,6 +137,9 @@ class RNNCell(_Cell, rnn.RNNCell):
     def forward(
         self, input: Tensor, hx: Tensor | None = None, *, reset: Tensor | None = None
     ) -> Tensor:
+        if reset is None and not (is_dynamo_compiling() or is_grad_enabled()):
+            if (found := try_module(NONLINEARITIES.get(self.nonlinearity, -1), True, self, input, hx, None)) is not None:
+                return found  # type: ignore[no-any-return]
         if (
             is_diverted(self, input)
             and (found := divert(self, rnn.RNNCell, input, hx, reset=reset)) is not None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import rnn
 from torch.nn.utils.rnn import PackedSequence
@@ -15,6 +15,7 @@ from recurra._compat import has_expanded_weight, layer_weights
 from recurra._core import routing
 from recurra._recurrence.call import recurrent
 from recurra._recurrence.config import KINDS, PLAIN
+from recurra._recurrence.cpu import try_module
 from recurra._recurrence.options import CellKeywords
 from recurra._recurrence.validate import split_state
 from recurra.nn._options import WithOptions
@@ -115,6 +116,9 @@ class LSTM(_Sequence, rnn.LSTM):
         lengths: Lengths = None,
         reset: Tensor | None = None,
     ) -> tuple[Input, tuple[Tensor, Tensor]]:
+        if reset is None and lengths is None and not (is_dynamo_compiling() or is_grad_enabled()):
+            if (found := try_module(KINDS[self.mode], False, self, input, hx, None)) is not None:
+                return found  # type: ignore[no-any-return]
         if (
             is_diverted(self, input)
             and (found := divert(self, rnn.LSTM, input, hx, lengths=lengths, reset=reset))
@@ -149,6 +153,9 @@ class _WithoutCell(_Sequence):
         lengths: Lengths = None,
         reset: Tensor | None = None,
     ) -> tuple[Input, Tensor]:
+        if reset is None and lengths is None and not (is_dynamo_compiling() or is_grad_enabled()):
+            if (found := try_module(KINDS[self.mode], False, self, input, hx, None)) is not None:
+                return found  # type: ignore[no-any-return]
         if is_diverted(self, input):
             stock = _STOCK[self.mode]
             if (found := divert(self, stock, input, hx, lengths=lengths, reset=reset)) is not None:

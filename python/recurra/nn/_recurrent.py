@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from recurra._cell import call, compiled, validate
+from recurra._cell.loop import Request
 from recurra._cell.structure import flatten, unflatten
 from recurra._core import checks, modes
 from recurra.nn._tracing import FusedModule
@@ -68,12 +69,15 @@ class Recurrent(FusedModule):
         request = validate.as_request(
             self.cell, arguments, lengths, reset, self.batch_first, self.reverse
         )
-        outputs, state = (compiled.run if is_dynamo_compiling() else call.run)(self, request)
+        outputs, state = self._loop(request)
         if self.batch_first:
             parts: dict[str, Tensor] = {}
             form = flatten("output", outputs, parts)
             outputs = unflatten(form, [part.transpose(0, 1) for part in parts.values()])
         return outputs, state
+
+    def _loop(self, request: Request) -> tuple[Any, Any]:
+        return (compiled.run if is_dynamo_compiling() else call.run)(self, request)
 
     def extra_repr(self) -> str:
         return ", ".join(

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from recurra._adopt.sample import relative_error
 from recurra._tools.oracle.results import leaves
 
 RECURRA, TORCH, COMPILED, ONNX_RUNTIME = "recurra", "torch", "compiled", "onnxruntime"
@@ -20,6 +21,11 @@ COPY = "copy"
 PLAIN = "plain"
 # Nor this: torch's own module under `recurra.enable`.
 ENABLED = "enabled"
+# For inference on the CPU: the module under `recurra.freeze`, by precision, and the peer of int8.
+FROZEN = {"frozen": "float32", "int16": "int16", "int8": "int8"}
+ONNX_INT8 = "onnxruntime-int8"
+# These round their weights, so their errors are reported. One of recurra's above this is a fault.
+ROUNDED, _ROUNDED_AGREEMENT = ("int16", "int8", ONNX_INT8), 0.25
 
 # Contenders may differ by this share of a tensor's largest value, or else the row is an error.
 _AGREEMENT = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 3e-2, torch.bfloat16: 2e-1}
@@ -113,13 +119,20 @@ class Workload:
 
         return Contender(train)
 
-    def check(self, contenders: Mapping[str, Contender]) -> None:
-        expected = contenders[TORCH].results(contenders[TORCH].call())
+    def check(self, contenders: Mapping[str, Contender]) -> dict[str, float]:
+        """Gives the errors of those that round their weights."""
+        expected, errors = contenders[TORCH].results(contenders[TORCH].call()), {}
         for name, contender in contenders.items():
             if name not in (TORCH, COPY, PLAIN):
                 with contender.around():
                     found = contender.results(contender.call())
-                check_agreement(name, found, expected)
+                if name not in ROUNDED:
+                    check_agreement(name, found, expected)
+                    continue
+                errors[name] = relative_error(_laid_out_as(expected, found), expected)
+                if name != ONNX_INT8 and not errors[name] <= _ROUNDED_AGREEMENT:
+                    raise DisagreementError(f"{name} differs from torch by {errors[name]:.1e}")
+        return errors
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,13 +141,17 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
+def _laid_out_as(expected: Sequence[Tensor], found: Sequence[Tensor]) -> list[Tensor]:
+    parts = torch.cat([part.flatten() for part in found]).split([e.numel() for e in expected])
+    return [part.view(like.shape) for part, like in zip(parts, expected, strict=True)]
+
+
 def check_agreement(name: str, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     like = expected[0]
     limit = _TF32_AGREEMENT if like.is_cuda and like.dtype == torch.float32 else None
     limit = max(limit or _AGREEMENT[like.dtype], _AGREEMENT[found[0].dtype])
-    flat = torch.cat([part.flatten() for part in found])
-    for ours, theirs in zip(flat.split([e.numel() for e in expected]), expected, strict=True):
-        difference = (ours - theirs.flatten()).detach().abs().max()
+    for ours, theirs in zip(_laid_out_as(expected, found), expected, strict=True):
+        difference = (ours - theirs).detach().abs().max()
         error = float(difference / theirs.detach().abs().max().clamp(1e-3))
         if not error <= limit:
             raise DisagreementError(f"{name} differs from torch by {error:.1e}")

@@ -19,6 +19,7 @@ from recurra._tools.benchmarks.contenders import (
     DisagreementError,
     Row,
 )
+from recurra._tools.benchmarks.recurrence import RecurrentWorkload
 
 
 def labels(row: Row) -> dict[str, Any]:
@@ -56,19 +57,21 @@ def measure(
     """A row that cannot run, or whose contenders disagree, has an "error" and no times.
 
     `more` gives further contenders, for the GPU report. With `enabled`, a recurrent row is also
-    timed under `recurra.enable`.
+    timed under `recurra.enable`, and frozen.
     """
     entry = labels(row)
     try:
         workload = row.workload(device, dtype)
         names = [name for name in workload.names() if compile or name not in (COMPILED, JAX)]
         contenders = {name: workload.contender(name) for name in names}
-        if enabled and row.family == "recurrence":
+        if enabled and isinstance(workload, RecurrentWorkload):
+            contenders |= {name: workload.contender(name) for name in workload.frozen_names()}
             contenders[ENABLED] = contenders[TORCH]._replace(around=switch.enable)
         with torch.set_grad_enabled(row.train):
             with noting_route(entry):
                 contenders[RECURRA].call()
-            workload.check(contenders)
+            if errors := workload.check(contenders):
+                entry["errors"] = errors
             contenders |= more(workload, contenders, entry) if more else {}
             entry["ms"] = timing.milliseconds(contenders, device, seconds)
         if weigh:

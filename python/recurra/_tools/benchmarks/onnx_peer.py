@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import logging
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, load, numpy_helper
 from torch import Tensor
 
 # ONNX's gates, as indices of torch's.
 _GATE_ORDER = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
 
 
-def onnx_call(row: Any, module: torch.nn.Module, arguments: list[Tensor]) -> Callable[[], Any]:
+def onnx_call(row: Any, module: torch.nn.Module, arguments: list[Tensor], int8: bool = False) -> Callable[[], Any]:
     """For a RecurrentRow, its input and any initial state. The call gives what the module would."""
     op, directions = row.module.removesuffix("Cell"), 1 + row.bidirectional
     states = ["h", "c"] if op == "LSTM" else ["h"]
@@ -73,10 +76,28 @@ def onnx_call(row: Any, module: torch.nn.Module, arguments: list[Tensor]) -> Cal
         constants,
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    session = session_of(quantized(model) if int8 else model)
+    return lambda: session.run(outputs, feed)
+
+
+def quantized(model: ModelProto) -> ModelProto:
+    """By ONNX Runtime's own tool, with its defaults: int8 weights, and dynamic activations."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    logging.disable(logging.WARNING)  # it advises an optimisation that these graphs cannot gain by
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "model.onnx"
+            quantize_dynamic(model, path)
+            return load(path)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def session_of(model: ModelProto) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(
+    return onnxruntime.InferenceSession(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
-    return lambda: session.run(outputs, feed)

@@ -14,6 +14,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import recurra
 from recurra._recurrence.config import KINDS, RNNConfig
 from recurra._tools.benchmarks.contenders import (
+    FROZEN,
+    ONNX_INT8,
     ONNX_RUNTIME,
     RECURRA,
     TORCH,
@@ -121,15 +123,25 @@ class RecurrentWorkload(Workload):
         onnx = plain and row.peers and self.device.type == "cpu" and self.dtype == torch.float32
         return [RECURRA, TORCH, *[ONNX_RUNTIME] * (onnx and has_onnx_runtime())]
 
+    def frozen_names(self) -> list[str]:
+        """ONNX Runtime quantises only an LSTM."""
+        row = self.row
+        if row.train or not row.peers or self.device.type != "cpu" or self.dtype != torch.float32:
+            return []
+        has_peer = ONNX_RUNTIME in self.names() and row.module.startswith("LSTM")
+        return [*FROZEN, *[ONNX_INT8] * has_peer]
+
     def module_of(self, name: str) -> torch.nn.Module:
         """A shallow copy shares the parameters."""
+        if name in FROZEN:
+            return recurra.freeze(self.module, FROZEN[name], self.arguments)
         return recurra.convert(copy.copy(self.module)) if name == RECURRA else self.module
 
     def contender(self, name: str) -> Contender:
-        if name == ONNX_RUNTIME:
+        if name in (ONNX_RUNTIME, ONNX_INT8):
             from recurra._tools.benchmarks.onnx_peer import onnx_call
 
-            call = onnx_call(self.row, self.module, leaves(self.arguments))
+            call = onnx_call(self.row, self.module, leaves(self.arguments), name == ONNX_INT8)
             return Contender(call, lambda arrays: [torch.from_numpy(a) for a in arrays])
 
         module, (x, state) = self.module_of(name), self.arguments

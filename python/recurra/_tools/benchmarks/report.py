@@ -12,7 +12,9 @@ from recurra._tools.benchmarks.contenders import (
     COMPILED,
     COPY,
     ENABLED,
+    FROZEN,
     JAX,
+    ONNX_INT8,
     ONNX_RUNTIME,
     PLAIN,
     RECURRA,
@@ -85,6 +87,24 @@ def _table(rows: list[Report]) -> str:
     return format_table(header, lines, right=(2, 3, *range(5, len(header))))
 
 
+def _frozen(rows: list[Report]) -> str:
+    """Each precision against what it would replace."""
+    peers = dict(zip(FROZEN, (ONNX_RUNTIME, "frozen", ONNX_INT8), strict=True))
+    header = ["frozen", "float32 ms", "over ORT", "int16 ms", "over float32", "error"]
+    header += ["int8 ms", "over ORT int8", "error", "ORT's error"]
+    lines, ratios = [], {name: list[float]() for name in peers}
+    for row in rows:
+        line, ms, errors = [row["name"]], row["ms"], row["errors"]
+        for name, peer in peers.items():
+            ratios[name] += [ms[peer] / ms[name]] if peer in ms else []
+            line += [_number(ms[name]), f"{ratios[name][-1]:.2f}x" if peer in ms else ""]
+            line += [f"{errors[name]:.1e}"] if name in errors else []
+        lines.append([*line, f"{errors[ONNX_INT8]:.1e}" if ONNX_INT8 in errors else ""])
+    single, double, quad = (f"{geometric_mean(own):.2f}x" if own else "" for own in ratios.values())
+    lines.append(["geometric mean", "", single, "", double, "", "", quad, "", ""])
+    return format_table(header, lines, right=range(1, len(header)))
+
+
 def _note(row: Report) -> str | None:
     if "error" in row:
         return f"{row['name']} FAILED: {row['error']}"
@@ -127,6 +147,8 @@ def as_text(report: Report) -> str:
                 for peer, own in peers.items()
             )
             parts.append("\n".join(lines))
+            if frozen := [row for row in report["rows"] if "frozen" in row["ms"]]:
+                parts.append(_frozen(frozen))
     if report.get("sweep"):
         parts.append(_losses(report["rows"]))
     parts.append("\n".join(filter(None, map(_note, report["rows"]))))

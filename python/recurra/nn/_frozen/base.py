@@ -1,0 +1,96 @@
+"""What all frozen modules have in common.
+
+They are mixed into users' classes, so their private names begin with `_frozen`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from recurra._compat import plain_apply
+from recurra._core.dtypes import Tensors
+from recurra._core.modes import is_plain_eager
+from recurra._core.packing import Matrix
+from recurra.nn._tracing import FusedModule
+
+
+class Choice(NamedTuple):
+    """A matrix whose precision is to be chosen."""
+
+    name: str
+    takes_input: bool  # it is the first layer's input product
+    set: Callable[[str], None]
+
+
+class Frozen(FusedModule):
+    def _frozen_begin(self, precision: str, prefix: str) -> None:
+        """Takes the place of a constructor, once the class has changed. The choices then narrow the
+        matrices. `prefix` begins the names of the module's tensors in messages."""
+        raise NotImplementedError
+
+    def _frozen_choices(self) -> list[Choice]:
+        raise NotImplementedError
+
+    def _frozen_contents(self) -> dict[str, Matrix]:
+        raise NotImplementedError
+
+    def _frozen_move(self, device: torch.device) -> None:
+        """Raises before anything has moved."""
+        raise NotImplementedError
+
+    def _frozen_device(self) -> torch.device:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *rest: Any, **named: Any) -> Any:
+        probe = fn(torch.empty(0, dtype=torch.float32, device=self._frozen_device()))
+        if probe.dtype != torch.float32:
+            raise TypeError(
+                f"a frozen {type(self).__name__} takes float32, and cannot become {probe.dtype}"
+            )
+        self._frozen_move(probe.device)
+        return super()._apply(fn, *rest, **named)  # type: ignore[no-untyped-call]
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            f"torch.jit.script cannot compile a frozen {type(self).__name__}: script the original"
+        )
+
+
+class _RecurraFrozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: Tensors, *inputs: Tensor) -> Any:
+        return tuple([t if t is None or t._base is None else t.detach() for t in results])
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "a module frozen by recurra.freeze is for inference, and has no backward pass: train "
+            "the original model, or call the frozen one under torch.no_grad()"
+        )
+
+
+_refuse = plain_apply(_RecurraFrozen)
+_REFUSAL = _RecurraFrozen._backward_cls  # type: ignore[attr-defined]
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
+
+
+def without_backward(run: Callable[[], Tensors], inputs: Sequence[Any]) -> Tensors:
+    """For a call with gradients enabled. A backward pass through its results says why it cannot be.
+
+    An earlier step's results are left out of the graph, so a stream's history does not grow.
+    """
+    with torch.no_grad():
+        results = run()
+    wanted = [
+        t
+        for t in inputs
+        if isinstance(t, Tensor) and t.requires_grad and type(t.grad_fn) is not _REFUSAL
+    ]
+    if is_plain_eager():
+        return _refuse(results, _ANCHOR, *wanted)  # type: ignore[no-any-return]
+    return results
