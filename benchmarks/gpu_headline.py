@@ -13,7 +13,8 @@ import torch
 from gpu_accuracy import Standard, recast, verdict
 
 from recurra._core import cuda_extension
-from recurra._tools.benchmarks import recurrence, timing
+from recurra._tools import timing
+from recurra._tools.benchmarks import recurrence
 from recurra._tools.benchmarks.contenders import RECURRA, TORCH, Contender, DisagreementError, Row
 from recurra._tools.benchmarks.measure import labels, noting_route
 from recurra._tools.oracle.results import leaves

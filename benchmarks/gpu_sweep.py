@@ -13,7 +13,7 @@ import torch
 from gpu_accuracy import Standard, verdict
 from triton.errors import TritonError
 
-from recurra._tools.benchmarks import timing
+from recurra._tools import timing
 from recurra._tools.benchmarks.attention import AttentionRow
 from recurra._tools.benchmarks.contenders import Contender, DisagreementError, Row
 from recurra._tools.benchmarks.options import OptionRow

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from recurra._tools.benchmarks import timing
+from recurra._tools import timing
 from recurra._tools.benchmarks.contenders import COMPILED, COPY, ONNX_RUNTIME, PLAIN, RECURRA, TORCH
 from recurra._tools.benchmarks.rows import default_rows
 

@@ -64,7 +64,7 @@ function(add_instruction_set name switch)
   target_link_libraries(part PRIVATE ${name})
 endfunction()
 
-# `wide` puts AVX-512's shapes on baseline instructions, in AVX-512's place.
+# `wide` puts AVX-512's shapes on baseline instructions, in AVX-512's place, and emulates VNNI.
 function(add_kernels wide with_bfloat16)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
@@ -74,6 +74,7 @@ function(add_kernels wide with_bfloat16)
   add_instruction_set(baseline BASELINE)
   if(wide)
     add_instruction_set(wide WIDE -DRECURRA_WIDE)
+    add_instruction_set(widevnni WIDE -DRECURRA_WIDE -DRECURRA_EMULATED_VNNI)
   endif()
   compiles(HAS_AVX2 "bool has() { return __builtin_cpu_supports(\"avx2\"); }" ${avx2})
   if(HAS_AVX2)

@@ -14,6 +14,7 @@ namespace avx512 { extern const Kernels kernels; extern const PackedKernels pack
 namespace avx512vnni { extern const PackedKernels packed_kernels; }
 namespace avx512bf16 { extern const Kernels kernels; }
 namespace wide { extern const Kernels kernels; extern const PackedKernels packed_kernels; }
+namespace widevnni { extern const PackedKernels packed_kernels; }
 // clang-format on
 
 namespace {
@@ -29,6 +30,7 @@ std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> found = {{"baseline", &baseline::kernels, &baseline::packed_kernels}};
 #ifdef RECURRA_WITH_WIDE  // the shapes of AVX-512 on baseline instructions, for tests
   found.push_back({"wide", &wide::kernels, &wide::packed_kernels});
+  found.push_back({"widevnni", &wide::kernels, &widevnni::packed_kernels});
 #endif
 #ifdef RECURRA_WITH_AVX2
   __builtin_cpu_init();

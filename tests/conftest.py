@@ -36,6 +36,10 @@ class Target(NamedTuple):
 
 
 CPU = [pytest.param(Target("cpu", "cpu", name), id=name) for name in extension.instruction_sets()]
+FROZEN = [
+    pytest.param(Target("cpu", "cpu", name), id=name)
+    for name in extension.instruction_sets(frozen=True)
+]
 INTERPRETER = pytest.param(Target("triton"), id="interpreter")
 GPU = pytest.param(Target("triton", "cuda"), id="gpu", marks=pytest.mark.gpu)
 REFERENCE = pytest.param(Target("reference"), id="reference")
@@ -123,6 +127,7 @@ target = _forcing(REFERENCE, *CPU, INTERPRETER, GPU)
 kernel = _forcing(*CPU, INTERPRETER, GPU)
 compiled_kernel = _forcing(*CPU, GPU)
 cpu_kernel = _forcing(*CPU)
+frozen_kernel = _forcing(*FROZEN)
 interpreter = _forcing(INTERPRETER)
 triton_kernel = _forcing(INTERPRETER, GPU)
 gpu = _forcing(GPU)

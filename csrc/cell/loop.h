@@ -45,7 +45,7 @@ class ScanLoop {
 
   struct Slice {
     Index index, number;  // in its team, and among all
-    Range rows;   // the team's
+    Range rows;           // the team's
     Rows<T> local;
     // With lengths: the team's sequences that have not ended, and a product's rows of them.
     Index *live, live_count;
@@ -149,8 +149,8 @@ class ScanLoop {
         continue;
       }
       const Rows<T> init = own.operands > 1 ? at(own.from[1], t, first) : Rows<T>{};
-      weights_[own.detail.begin].apply(slice.number, slice.index, plan_.slices, rows, at(own.from[0], t, first),
-                                       at(own.to, t, first), init);
+      weights_[own.detail.begin].apply(slice.number, slice.index, plan_.slices, rows,
+                                       at(own.from[0], t, first), at(own.to, t, first), init);
     }
   }
 
@@ -165,8 +165,8 @@ class ScanLoop {
         std::copy_n(at(own.from[1], t, slice.live[i]).data + first, count, slice.result[i] + first);
       });
     }
-    weight.apply(slice.number, slice.index, plan_.slices, slice.live_count, slice.operand, slice.result,
-                 adds ? slice.result : Rows<T>{});
+    weight.apply(slice.number, slice.index, plan_.slices, slice.live_count, slice.operand,
+                 slice.result, adds ? slice.result : Rows<T>{});
     for (Index i = 0; i < slice.live_count; ++i) {
       weight.for_columns(slice.index, plan_.slices, [&](Index first, Index count) {
         std::copy_n(slice.result[i] + first, count, at(own.to, t, slice.live[i]).data + first);

@@ -28,8 +28,8 @@ void project(const TokenProduct& p) {
       const Range own = share(p.tokens, part % plan.token_parts, plan.token_parts, kTileRows);
       const auto rows = [&](const View& view) { return token_rows<T>(view).at(own.begin); };
       if (own.size() == 0) continue;
-      weight.apply(part, part / plan.token_parts, plan.column_parts, own.size(), rows(p.x), rows(p.y),
-                   rows(p.addend));
+      weight.apply(part, part / plan.token_parts, plan.column_parts, own.size(), rows(p.x),
+                   rows(p.y), rows(p.addend));
     }
   });
 }

@@ -46,13 +46,15 @@ class PackedWeight {
   }
 
   // c = a W' + init, for that part's columns. No two calls for one `thread` overlap.
-  void apply(Index thread, Index part, Index parts, Index rows, Rows<T> a, Rows<T> c, Rows<T> init) const {
+  void apply(Index thread, Index part, Index parts, Index rows, Rows<T> a, Rows<T> c,
+             Rows<T> init) const {
     for_part(part, parts, [&](Index group, Range columns) {
       const Index first = group * shape_.columns + columns.begin;
       if constexpr (std::is_same_v<T, float>) {
         for (Index row = 0; frozen_ && row < rows; row += kBlockRows) {
           frozen_[thread].apply(group, columns, smaller(kBlockRows, rows - row),
-                                {a[row] + group * shape_.depth, a.stride}, {c[row] + first, c.stride},
+                                {a[row] + group * shape_.depth, a.stride},
+                                {c[row] + first, c.stride},
                                 {init.at(row, first).data, init.stride});
         }
         if (frozen_) return;

@@ -175,7 +175,8 @@ inline void multiply(const PackedCall& call) {
   const Index blocks = precision == Precision::kFloat32 ? ceil_div(lines, kBlockLines) : 1;
   for (Index pass = 0; pass < passes; ++pass) {
     for (Index block = 0; block < blocks; ++block) {
-      run(call, share(call.rows, pass, passes, tallest_tile(precision)), share(lines, block, blocks));
+      run(call, share(call.rows, pass, passes, tallest_tile(precision)),
+          share(lines, block, blocks));
     }
   }
 }

@@ -10,20 +10,26 @@
 #ifdef __SSE2__
 #include <emmintrin.h>
 #endif
+#ifdef RECURRA_EMULATED_VNNI
+#include "tests/vnni.h"
+#endif
 
 namespace recurra::RECURRA_ISA {
 
 using Words = Vec<Word>;
 using Signed = Vec<std::int32_t>;
 
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(RECURRA_EMULATED_VNNI)
 constexpr bool kVnni = true;
 #else
 constexpr bool kVnni = false;
 #endif
 
 // Calls an intrinsic of this vector width, and gives words.
-#if defined(__AVX512F__)
+#if defined(RECURRA_EMULATED_VNNI)
+using Register = Words;
+#define RECURRA_INTRINSIC(name, ...) tests::name(__VA_ARGS__)
+#elif defined(__AVX512F__)
 using Register = __m512i;
 #define RECURRA_INTRINSIC(name, ...) Words(_mm512_##name(__VA_ARGS__))
 #elif defined(__AVX2__)
@@ -36,7 +42,7 @@ using Register = __m128i;
 
 // Both words hold two int16.
 RECURRA_INLINE Words add_int16_products(Words sum, Words a, Words w) {
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) || defined(RECURRA_EMULATED_VNNI)
   return RECURRA_INTRINSIC(dpwssd_epi32, Register(sum), Register(a), Register(w));
 #elif defined(__AVXVNNI__)
   return RECURRA_INTRINSIC(dpwssd_avx_epi32, Register(sum), Register(a), Register(w));
@@ -50,7 +56,7 @@ RECURRA_INLINE Words add_int16_products(Words sum, Words a, Words w) {
 
 // `a` holds four unsigned bytes, and `w` four signed ones.
 RECURRA_INLINE Words add_int8_products(Words sum, Words a, Words w) {
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) || defined(RECURRA_EMULATED_VNNI)
   return RECURRA_INTRINSIC(dpbusd_epi32, Register(sum), Register(a), Register(w));
 #elif defined(__AVXVNNI__)
   return RECURRA_INTRINSIC(dpbusd_avx_epi32, Register(sum), Register(a), Register(w));
@@ -59,9 +65,8 @@ RECURRA_INLINE Words add_int8_products(Words sum, Words a, Words w) {
   const Words pairs = RECURRA_INTRINSIC(maddubs_epi16, Register(a), Register(w));
 #else
   using Halves = Vec<std::uint16_t>;
-  const auto high = [](Halves v) RECURRA_INLINE_LAMBDA {
-    return Halves(Vec<std::int16_t>(v) >> 8);
-  };
+  const auto high = [](Halves v)
+                        RECURRA_INLINE_LAMBDA { return Halves(Vec<std::int16_t>(v) >> 8); };
   const auto pairs =
       Words((Halves(a) & 0xff) * high(Halves(w) << 8) + (Halves(a) >> 8) * high(Halves(w)));
 #endif
@@ -84,7 +89,7 @@ RECURRA_INLINE Words join_lanes(const Signed (&v)[Count]) {
   }
 #else
   using Narrow = std::conditional_t<Count == 2, std::uint16_t, std::uint8_t>;
-  typename VectorOf<Narrow, kLanes<Word>>::type parts[Count];
+  typename VectorOf<Narrow, kLanes<Word> >::type parts[Count];
   RECURRA_UNROLL
   for (int i = 0; i < Count; ++i) {
     parts[i] = __builtin_convertvector(v[i], std::decay_t<decltype(parts[0])>);

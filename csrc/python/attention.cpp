@@ -212,7 +212,7 @@ py::object self_attention(const AttentionOptions& options, py::handle projected,
   const Index width = p.heads * p.width;
   const py::object context =
       new_tensor(p.dtype, gives_batch_first ? Shape{p.batch, p.queries, width}
-                                             : Shape{p.queries, p.batch, width});
+                                            : Shape{p.queries, p.batch, width});
   const py::object weights =
       call.need_weights ? new_tensor(p.dtype, call.shape(p.queries, p.keys)) : py::none();
   const Tensor split = split_heads(read_floats(context), 0, 1, heads, gives_batch_first);

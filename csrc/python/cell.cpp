@@ -107,7 +107,8 @@ bool scan(const CellCode& code, Index steps, Index batch, bool reverse, const py
   for (std::size_t i = 0; i < weights.size(); ++i) {
     const auto [shape, source] = read_weight(weights[i], dtype);
     const WeightShape& wanted = code.weights[i];
-    require(shape.groups == wanted.groups && shape.columns == wanted.columns && shape.depth == wanted.depth);
+    require(shape.groups == wanted.groups && shape.columns == wanted.columns &&
+            shape.depth == wanted.depth);
     sources.push_back(source);
   }
   Scan p{&code, dtype, steps, batch, reverse, views.data(), sources.data(), nullptr};

@@ -9,10 +9,10 @@
 namespace py = pybind11;
 
 // A string that is made once.
-#define RECURRA_KEY(text)                                  \
-  [] {                                                     \
+#define RECURRA_KEY(text)                                    \
+  [] {                                                       \
     static PyObject* key = PyUnicode_InternFromString(text); \
-    return key;                                            \
+    return key;                                              \
   }()
 
 namespace recurra {
@@ -57,7 +57,9 @@ class ModuleCall {
     if (!single_step && !read_layer()) return false;
     PyObject* packed = get(RECURRA_KEY("_frozen_packed"));
     frozen = packed != nullptr;
-    if (!(frozen ? read_frozen(packed) : single_step ? read_cell_weights() : read_layer_weights())) {
+    if (!(frozen        ? read_frozen(packed)
+          : single_step ? read_cell_weights()
+                        : read_layer_weights())) {
       return false;
     }
     if (single_step) config.bias = weights.size() > 2;

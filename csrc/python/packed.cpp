@@ -16,7 +16,8 @@ using Dense = py::array_t<T, py::array::c_style>;
 PyTypeObject* packed_type = nullptr;
 
 template <class T>
-std::unique_ptr<PackedMatrix> pack(const Dense<T>& values, const std::optional<Dense<float>>& scales) {
+std::unique_ptr<PackedMatrix> pack(const Dense<T>& values,
+                                   const std::optional<Dense<float>>& scales) {
   if (values.ndim() != 3 || values.size() == 0) {
     throw std::invalid_argument("values must have the shape (groups, columns, depth)");
   }

@@ -108,7 +108,8 @@ class RecurrenceCall {
 
   // The rows of a matrix of terms, from `first` on.
   void* terms(py::handle object, Index first) const {
-    require(layer.directions == 1 && !layer.proj_size && !layer.masks.dropout && !layer.time.offsets);
+    require(layer.directions == 1 && !layer.proj_size && !layer.masks.dropout &&
+            !layer.time.offsets);
     const Tensor tensor = read_floats(object, true);
     require(tensor.shape.rank == 2 && first >= 0 && layer.time.tokens() <= tensor.shape[0] - first);
     auto* data = static_cast<char*>(sums(object, {tensor.shape[0], layer.terms_size()}, false));

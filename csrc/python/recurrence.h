@@ -31,6 +31,7 @@ pybind11::tuple run_recurrence(const RNNConfig& config, pybind11::handle input, 
 pybind11::object recurrence_backward(pybind11::handle config, pybind11::handle input,
                                      const pybind11::list& weights, pybind11::handle masks,
                                      pybind11::handle reserve, const pybind11::list& incoming,
-                                     const pybind11::list& needs, pybind11::handle terms, Index first_term);
+                                     const pybind11::list& needs, pybind11::handle terms,
+                                     Index first_term);
 
 }  // namespace recurra

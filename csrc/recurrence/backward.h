@@ -360,7 +360,8 @@ class BackwardLoop {
     walk.for_tokens(chunk, tokens, [&](Index token, Index step, Index row) {
       T* to = static_cast<T*>(p_.terms) + walk.token(step, row) * layer_.terms_size();
       const auto append = [&](const Row& from, Index count) {
-        read_row<T>(from, count, [&](Index at, Vec<T> v, Index lanes) { store(to + at, v, lanes); });
+        read_row<T>(from, count,
+                    [&](Index at, Vec<T> v, Index lanes) { store(to + at, v, lanes); });
         to += count;
       };
       append(as_row(team.dx_gates[token]), layer_.gate_size());

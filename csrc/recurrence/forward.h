@@ -83,8 +83,9 @@ class ForwardLoop {
     const Matrix hh{w.hh, layer_.dtype, layer_.gate_size(), state};
     const Matrix hr{w.hr, layer_.dtype, state, hidden};
     const auto product = [&](Matrix weight, void* bias, Index gates, Range units, Index most_rows) {
-      return layer_.frozen ? ForwardProduct<T>::frozen(scratch_, weight, bias, gates, units, most_rows)
-                           : ForwardProduct<T>(scratch_, weight, bias, gates, units, plan_.pack);
+      return layer_.frozen
+                 ? ForwardProduct<T>::frozen(scratch_, weight, bias, gates, units, most_rows)
+                 : ForwardProduct<T>(scratch_, weight, bias, gates, units, plan_.pack);
     };
     team.slices = scratch_.make<Slice>(plan_.slices);
     for (Index i = 0; i < plan_.slices; ++i) {

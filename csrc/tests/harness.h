@@ -27,5 +27,6 @@ void test_mix();
 void test_decoder();
 void test_cell();
 void test_cell_products();
+void test_packed();
 
 }  // namespace recurra::tests

@@ -63,6 +63,7 @@ int main() {
   test_decoder();
   test_cell();
   test_cell_products();
+  test_packed();
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed != 0;
 }

@@ -9,6 +9,18 @@ from recurra._adopt.explain import explain
 from recurra._adopt.freeze import freeze
 from recurra._adopt.switch import disable, enable
 from recurra._core.routing import backend
+from recurra._tools.compare import compare
 
 __version__ = "0.1.0"
-__all__ = ["backend", "convert", "disable", "enable", "explain", "freeze", "functional", "nn", "revert"]
+__all__ = [
+    "backend",
+    "compare",
+    "convert",
+    "disable",
+    "enable",
+    "explain",
+    "freeze",
+    "functional",
+    "nn",
+    "revert",
+]

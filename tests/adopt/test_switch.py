@@ -569,7 +569,7 @@ def test_the_oracle_and_the_autotuners_candidate_are_stock_torch():
 def test_the_benchmarks_peer_is_stock_torch(monkeypatch):
     seen = []
     monkeypatch.setattr(
-        "recurra._tools.benchmarks.timing._burst",
+        "recurra._tools.timing._burst",
         lambda call, seconds: seen.append((kernel_runs(call) > 0, switch.is_on())) or [1.0] * 3,
     )
     row = RecurrentRow("", "", "GRU", 5, 4, 3, 2, peers=False)

@@ -1,7 +1,6 @@
 """torch's private names: only _compat.py has them, and each does what recurra takes it to do."""
 
 import ast
-import copy
 import inspect
 from contextlib import nullcontext
 
@@ -202,10 +201,9 @@ def test_lowering_is_told_from_other_tracing():
 
 def test_torchs_modules_can_be_given_short_cuts():
     layer, cell, x = torch.nn.GRU(1, 1), torch.nn.GRUCell(1, 1), torch.ones(1, 1)
-    for module in (layer, cell):
-        assert _compat.registered_weights(module) == list(module.parameters())
-        pruned = prune.identity(copy.deepcopy(module), next(module.named_parameters())[0])
-        assert _compat.registered_weights(pruned) is None
+    table, weights, names = (vars(layer)[name] for name in _compat.MODULE_TABLES)
+    assert table is _compat.parameters_of(layer) and table == dict(layer.named_parameters())
+    assert (names, weights) == (list(table), list(table.values()))
     with _compat.offer_calls(torch.nn.GRUCell, lambda *given: given), torch.no_grad():
         assert cell(x, x)[0] is cell
         with torch.nn.modules.module.register_module_forward_hook(lambda *_: "hooked"):
@@ -218,6 +216,50 @@ def test_torchs_modules_can_be_given_short_cuts():
     _compat.intercept_fx(Doubling, lambda module, usual, x: -usual(x))
     model = torch.nn.Sequential(Doubling())
     assert (model(x), torch.fx.symbolic_trace(model)(x)) == (2, -2)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda m: prune.l1_unstructured(m, "weight", 0.5),
+        torch.nn.utils.weight_norm,
+        torch.nn.utils.spectral_norm,
+        torch.nn.utils.parametrizations.weight_norm,
+    ],
+)
+def test_a_computed_weight_can_become_a_parameter(wrap):
+    module, x = wrap(torch.nn.Linear(3, 2)).eval(), torch.ones(3)
+    expected = module(x)
+    _compat.bake_weights(module)
+    assert type(module) is torch.nn.Linear and set(module.state_dict()) == {"weight", "bias"}
+    torch.testing.assert_close(module(x), expected)
+
+
+def test_tensors_can_be_made_from_c_and_their_users_counted():
+    codes, *addresses = _compat.tensor_makers([torch.float32, torch.float64])
+    assert len(set(codes)) == 2 and all(addresses)
+    storage = torch.UntypedStorage(8)
+    alone, tensor = _compat.storage_users(storage), torch.empty(0).set_(storage)
+    assert _compat.storage_users(storage) == alone + 1
+    del tensor
+    assert _compat.storage_users(storage) == alone
+
+
+def test_a_node_can_see_and_steer_its_backward_pass():
+    x, y = (torch.ones(1, requires_grad=True) for _ in range(2))
+    early, late, unused, seen = x * 2, x * 3, y * 2, []
+
+    def note(_):
+        seen.append((_compat.will_run(late.grad_fn), _compat.will_run(unused.grad_fn)))
+        seen.append(_compat.backward_pass_id() >= 0)
+        _compat.after_backward_pass(lambda: seen.append("done"))
+
+    early.register_hook(note)
+    late.register_hook(lambda _: seen.append("late"))
+    _compat.run_first(early.grad_fn)
+    torch.autograd.grad(early + late + unused, x)
+    assert seen == [(True, False), True, "late", "done"] and _compat.backward_pass_id() == -1
 
 
 def test_subclasses_and_versions():

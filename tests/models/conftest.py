@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from recurra._core.table import format_table
-from recurra._tools.benchmarks.timing import median_times
+from recurra._tools.timing import median_times
 
 ROWS = []
 

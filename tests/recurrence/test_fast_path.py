@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import assert_same, each_case, outcome, pair
+from torch.nn.utils import parametrize, prune
 
 import recurra
 from recurra._recurrence import validate
@@ -29,6 +30,41 @@ def test_training(case, monkeypatch):
     monkeypatch.setattr(validate, "check_call", None)
     assert_same(outcome(ours, arguments), outcome(stock, arguments))
     assert ours(*arguments)[0].stride() == stock(*arguments)[0].stride()
+
+
+@each_case([*LAYERS, Case("LSTM", num_layers=2, proj_size=3), *CELLS])
+@torch.no_grad()
+def test_inference_is_one_native_call(case, monkeypatch):
+    stock, ours, arguments = pair(case)
+    monkeypatch.setattr("recurra._recurrence.call.dispatch", None)
+    assert_same(ours(*arguments), stock(*arguments))
+
+
+def _replace(module, name):
+    setattr(module, name, torch.nn.Parameter(getattr(module, name).sin()))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        _replace,
+        lambda module, name: getattr(module, name).data.mul_(2),
+        lambda module, name: prune.l1_unstructured(module, name, 0.5),
+        lambda module, name: parametrize.register_parametrization(module, name, torch.nn.Tanh()),
+        lambda module, _: module.register_forward_pre_hook(lambda _, own: (-own[0], *own[1:])),
+        lambda module, _: setattr(module, "batch_first", False),
+        lambda module, _: setattr(module, "dropout", 1.0),
+    ],
+    ids=["replaced", "edited", "pruned", "parametrized", "hooked", "layout", "dropout"],
+)
+@each_case([Case("GRU", num_layers=2, batch_first=True, state=False), CELLS[0]])
+@torch.no_grad()
+def test_that_call_sees_every_change_of_the_module(case, change):
+    stock, ours, arguments = pair(case)
+    ours(*arguments)
+    for module in (stock, ours):
+        change(module.train(), next(module.named_parameters())[0])
+    assert_same(ours(*arguments), stock(*arguments))
 
 
 def test_the_functional_form_in_training(monkeypatch):

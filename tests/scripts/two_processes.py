@@ -18,6 +18,17 @@ from zoo import MODELS, Model, inputs, total
 import recurra
 
 
+def looped(cell, x, _):
+    h = None
+    for step in x.repeat(1, 1, 6).unbind(1):
+        h = cell(step, h)
+    return h
+
+
+# Wide enough for its steps to share one GEMM for the weights' gradients.
+MODELS["loop"] = (lambda: recurra.nn.GRUCell(36, 32), looped)
+
+
 def sharded(model):
     mesh = init_device_mesh("cpu", (2,))
     for part in model.parts:

@@ -48,6 +48,8 @@ def test_check_compares_every_instruction_set():
     assert output.splitlines()[-1].startswith("PASSED: all ") and output.count("PASSED") == 1
     for name in extension.instruction_sets():
         assert output.count(f"cpu ({name})") == 4
+    for name in extension.instruction_sets(frozen=True):
+        assert output.count(f"frozen ({name})") == 3
 
 
 def test_check_fails_on_a_mismatch(wrong_gradients, monkeypatch, capsys):

@@ -11,7 +11,7 @@ import gpu_headline as headline
 import gpu_peers
 import gpu_sweep as sweep
 
-from recurra._tools.benchmarks import timing
+from recurra._tools import timing
 from recurra._tools.benchmarks.recurrence import RecurrentRow
 from recurra._tools.oracle.results import leaves
 from recurra.kernels.common import defaults, launch, plans

@@ -70,18 +70,19 @@ def trial_outputs(model: Module, arguments: Sequence[Any]) -> list[Any]:
 class Sample:
     """It is made before the model is changed in place."""
 
-    def __init__(self, model: Module, arguments: Sequence[Any]) -> None:
+    def __init__(self, model: Module, arguments: Sequence[Any], name: str = "sample") -> None:
+        """`name` is that of the arguments in messages."""
         self.model, self.arguments = model, arguments
         try:
             self.expected = trial_outputs(model, arguments)
         except Exception as error:
             told = f"{type(error).__name__}: {error}"
-            raise ValueError(f"the model rejects sample, with {told}") from error
+            raise ValueError(f"the model rejects {name}, with {told}") from error
         tensors = [part for part in self.expected if isinstance(part, Tensor)]
         if len(tensors) == len(self.expected) and not any(t.numel() for t in tensors):
-            raise ValueError("sample gives no output to measure the error on")
+            raise ValueError(f"on {name}, the model gives no output to measure the error on")
         if any(t.isnan().any() for t in tensors):
-            raise ValueError("sample gives NaN in the model's output")
+            raise ValueError(f"on {name}, the model's output has NaN")
 
     def error(self) -> float:
         """Of the model as it is now."""

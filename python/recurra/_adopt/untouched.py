@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 
 from recurra._compat import buffers_of
 
-
 T = TypeVar("T")
 
 

@@ -31,7 +31,13 @@ def _detached_unless(differentiable: bool, tensor: Tensor) -> Tensor:
     return tensor if differentiable else tensor.detach()
 
 
-def run(plan: Plan, own: Sequence[Tensor], request: Request, owner: Any, frozen: FrozenProducts | None = None) -> list[Tensor]:
+def run(
+    plan: Plan,
+    own: Sequence[Tensor],
+    request: Request,
+    owner: Any,
+    frozen: FrozenProducts | None = None,
+) -> list[Tensor]:
     """`own` are the cell's tensors. Gives the outputs with time first, and the last states."""
     states, inputs = list(request.states.values()), request.inputs
     with without_autocast(inputs[0]):

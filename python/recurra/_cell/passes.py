@@ -54,7 +54,9 @@ class Passes:
             }
 
     def _new(self, width: int, steps: int | None = None) -> Tensor:
-        return memory.new_empty(self.like, (steps or self.timeline.steps, self.timeline.batch, width))
+        return memory.new_empty(
+            self.like, (steps or self.timeline.steps, self.timeline.batch, width)
+        )
 
     def _chunks(self, reverse: bool, passing: Named) -> Iterator[tuple[Timeline, Named]]:
         """Runs of steps, in order, with their tensors. `passing` has the widths of those that are

@@ -51,9 +51,11 @@ def made_readable(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
     return tuple(None if tensor is None else readable(tensor) for tensor in tensors)
 
 
-def instruction_sets() -> list[str]:
-    """Those that this CPU runs, slowest first."""
-    return list(cpu.instruction_sets()) if cpu else []
+def instruction_sets(frozen: bool = False) -> list[str]:
+    """Those that this CPU runs, slowest first, and that differ in the kernels for frozen weights,
+    or in the others."""
+    alike = "bf16" if frozen else "vnni"
+    return [name for name in cpu.instruction_sets() if not name.endswith(alike)] if cpu else []
 
 
 def selected_instruction_set() -> str | None:

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from recurra._attention import config as attention
-from recurra._core.memory import new_empty
 from recurra._core.dtypes import compute_dtype
+from recurra._core.memory import new_empty
 from recurra._recurrence.config import CELLS, CellOptions, RNNConfig
 
 ATTENTION = attention.AttentionConfig(need_weights=True)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch
 from torch import Tensor
 
 from recurra._attention.op import AttentionOp
@@ -14,8 +13,8 @@ from recurra._compat import disable_autocast
 from recurra._core import library
 from recurra._core.autocast import autocast_dtype, cast
 from recurra._core.dtypes import Tensors, compute_dtype, readable
-from recurra._core.modes import is_onnx_export
 from recurra._core.memory import new_empty
+from recurra._core.modes import is_onnx_export
 from recurra._core.op import Op
 from recurra._core.routing import Route
 from recurra._decoder import reference, validate

@@ -1,1 +1,1 @@
-"""The `recurra` command."""
+"""The `recurra` command, and `compare`."""

@@ -7,7 +7,8 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from operator import methodcaller
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -22,6 +23,7 @@ from recurra._tools.oracle import (
     cell_cases,
     cuda_cases,
     decoder_cases,
+    frozen_cases,
     mix_cases,
     option_cases,
     recurrence_cases,
@@ -38,7 +40,7 @@ class _Target(NamedTuple):
     name: str
     backend: str
     device: str
-    cases: Sequence[Problem]
+    cases: Sequence[Any]
     dtypes: Sequence[torch.dtype] = KERNEL_DTYPES
     setting: Callable[[], AbstractContextManager[None]] = nullcontext
 
@@ -81,19 +83,33 @@ def _targets() -> Iterator[_Target]:
             yield _Target(f"cuda (cuda:{index})", "cuda", f"cuda:{index}", own, cuda_cases.DTYPES)
 
 
+def _judged(target: _Target, oracle: Callable[..., Oracle], dtype: Any, case: Problem) -> Verdict:
+    return oracle(case, dtype).judge(target.backend, target.device)
+
+
+def _runs() -> Iterator[tuple[_Target, str, Callable[[Any], Verdict]]]:
+    """Each with the name of its dtype, and what judges one of its cases."""
+    targets, oracle = list(_targets()), functools.cache(Oracle.of)
+    for dtype in KERNEL_DTYPES:
+        for target in (target for target in targets if dtype in target.dtypes):
+            judge = functools.partial(_judged, target, oracle, dtype)
+            yield target, str(dtype).removeprefix("torch."), judge
+    for name in extension.instruction_sets(frozen=True):
+        setting = functools.partial(extension.instruction_set, name)
+        target = _Target(f"frozen ({name})", "cpu", "cpu", frozen_cases.CASES, setting=setting)
+        for precision in frozen_cases.ALLOWED:
+            yield target, precision, methodcaller("judge", precision)
+
+
 def _compare() -> tuple[int, list[str]]:
     """Prints a table. Gives the number of comparisons, and a line for each mismatch."""
-    targets, rows, failures = list(_targets()), [], []
-    oracle = functools.cache(Oracle.of)
-    runs = [(target, dtype) for dtype in KERNEL_DTYPES for target in targets]
-    for target, dtype in tqdm(runs, leave=False, disable=None):
-        if dtype not in target.dtypes:
-            continue
-        verdicts, kind = [], str(dtype).removeprefix("torch.")
+    rows, failures = [], []
+    for target, kind, judge in tqdm(list(_runs()), leave=False, disable=None):
+        verdicts = []
         for case in target.cases:
             try:
                 with target.setting():
-                    verdict = oracle(case, dtype).judge(target.backend, target.device)
+                    verdict = judge(case)
             except Exception as error:  # a kernel that fails to compile or launch is a finding too
                 verdict = Verdict(torch.inf, f"{type(error).__name__}: {error}")
             verdicts.append(verdict)

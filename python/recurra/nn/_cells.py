@@ -138,7 +138,11 @@ class RNNCell(_Cell, rnn.RNNCell):
         self, input: Tensor, hx: Tensor | None = None, *, reset: Tensor | None = None
     ) -> Tensor:
         if reset is None and not (is_dynamo_compiling() or is_grad_enabled()):
-            if (found := try_module(NONLINEARITIES.get(self.nonlinearity, -1), True, self, input, hx, None)) is not None:
+            if (
+                found := try_module(
+                    NONLINEARITIES.get(self.nonlinearity, -1), True, self, input, hx, None
+                )
+            ) is not None:
                 return found  # type: ignore[no-any-return]
         if (
             is_diverted(self, input)

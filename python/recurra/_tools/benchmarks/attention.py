@@ -104,7 +104,7 @@ class _Function(Workload):
             function = contenders.compiled(function)
         return self.passes(lambda: function(*self.tensors, **options), self.tensors, self.incoming)
 
-    def check(self, all_of: Mapping[str, Contender]) -> None:
+    def check(self, all_of: Mapping[str, Contender]) -> dict[str, float]:
         """Without a peer, the last few queries stand for all."""
         if not self.row.alone:
             return super().check(all_of)
@@ -113,6 +113,7 @@ class _Function(Workload):
         few = self.passes(forward, [query], [self.incoming[0][-1:, -8:]])
         found = all_of[RECURRA].results(all_of[RECURRA].call())[:2]
         contenders.check_agreement(RECURRA, [t[-1:, -8:] for t in found], few.results(few.call()))
+        return {}
 
 
 class _Module(Workload):

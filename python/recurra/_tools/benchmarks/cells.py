@@ -95,13 +95,13 @@ class _Workload(Workload):
             lambda: run(*arguments)[0], [self.x, *module.parameters()], self.incoming
         )
 
-    def check(self, contenders: Mapping[str, Contender]) -> None:
+    def check(self, contenders: Mapping[str, Contender]) -> dict[str, float]:
         """A kinked row's outputs are compared in float32, and its gradients in float64."""
         if not (self.row.kinked and self.dtype == torch.float32):
             return super().check(contenders)
         super().check({name: _output_only(own) for name, own in contenders.items()})
         exact = self.row.workload(self.device, torch.float64)
-        exact.check({name: exact.contender(name) for name in (RECURRA, TORCH)})
+        return exact.check({name: exact.contender(name) for name in (RECURRA, TORCH)})
 
 
 def _output_only(contender: Contender) -> Contender:

@@ -12,6 +12,7 @@ from recurra._attention.config import AttentionConfig, Inputs, keeps_scores
 from recurra._recurrence.config import LSTM, RNNConfig
 from recurra._tools.benchmarks.attention import AttentionRow
 from recurra._tools.benchmarks.decoder import DecoderRow
+from recurra._tools.benchmarks.loops import LoopRow
 from recurra._tools.benchmarks.mix import MixRow
 from recurra._tools.benchmarks.recurrence import RecurrentRow
 from recurra._tools.benchmarks.rows import ROWS
@@ -31,6 +32,11 @@ def _compile_layer_row(capability: int, row: RecurrentRow, dtype: torch.dtype) -
     config = row.config()._replace(input_size=1, layers=1)
     layer = LayerCase(config, row.batch, dtype, tuple(name for name in given if given[name]))
     return compile_layer(capability, layer, save=row.train)
+
+
+def _compile_loop_row(capability: int, row: LoopRow, dtype: torch.dtype) -> list[Any]:
+    step = RecurrentRow("", "", row.module, row.width, row.width, 1, row.batch, True)
+    return _compile_layer_row(capability, step, dtype)
 
 
 def _compile_attention_row(capability: int, row: AttentionRow, dtype: torch.dtype) -> list[Any]:
@@ -82,7 +88,7 @@ def _compile_decoder_row(capability: int, row: DecoderRow, dtype: torch.dtype) -
 def row_jobs(capability: int) -> Iterator[Job]:
     """A larger batch of attention or of the mix runs the same kernels."""
     others: dict[str, Any] = {"attention": _compile_attention_row, "mix": _compile_mix_row}
-    others["decoder"] = _compile_decoder_row
+    others |= {"decoder": _compile_decoder_row, "loops": _compile_loop_row}
     others["cells"] = lambda capability, row, dtype: compile_cell(capability, row.case(), dtype)
     for row in (row for row in ROWS if not row.name.endswith("-x8")):
         for dtype in row.gpu_dtypes:

@@ -17,7 +17,7 @@ JAX = "jax"
 # Not a peer, but a measure of the memory's speed: it copies as many bytes as recurra must move.
 COPY = "copy"
 # Nor is this: recurra without the row's option, packed where the row has lengths, or its built-in
-# layer for a user's cell.
+# layer for a user's cell or loop.
 PLAIN = "plain"
 # Nor this: torch's own module under `recurra.enable`.
 ENABLED = "enabled"

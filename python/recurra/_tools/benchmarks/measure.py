@@ -9,7 +9,8 @@ import torch
 
 from recurra._adopt import switch
 from recurra._core.routing import observe
-from recurra._tools.benchmarks import memory, timing
+from recurra._tools import timing
+from recurra._tools.benchmarks import memory
 from recurra._tools.benchmarks.contenders import (
     COMPILED,
     ENABLED,

@@ -17,7 +17,9 @@ from torch import Tensor
 _GATE_ORDER = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
 
 
-def onnx_call(row: Any, module: torch.nn.Module, arguments: list[Tensor], int8: bool = False) -> Callable[[], Any]:
+def onnx_call(
+    row: Any, module: torch.nn.Module, arguments: list[Tensor], int8: bool = False
+) -> Callable[[], Any]:
     """For a RecurrentRow, its input and any initial state. The call gives what the module would."""
     op, directions = row.module.removesuffix("Cell"), 1 + row.bidirectional
     states = ["h", "c"] if op == "LSTM" else ["h"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from recurra._tools.benchmarks import attention, cells, decoder, mix, options, recurrence
+from recurra._tools.benchmarks import attention, cells, decoder, loops, mix, options, recurrence
 from recurra._tools.benchmarks.contenders import Row
 
 _OTHERS: tuple[Any, ...] = (*attention.ROWS, *mix.ROWS)
@@ -19,6 +19,7 @@ _LARGER = [
 ROWS: tuple[Row, ...] = (
     *recurrence.ROWS,
     *options.ROWS,
+    *loops.ROWS,
     *_OTHERS,
     *decoder.ROWS,
     *cells.ROWS,

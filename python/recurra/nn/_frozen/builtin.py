@@ -72,7 +72,9 @@ class _Builtin(Frozen, DropIn):
         own = vars(self)
         own["_frozen_matrices"] = matrices = own.get("_frozen_matrices", {}) | changed
         own["_frozen_floats"] = {}
-        own["_frozen_packed"] = [matrices[n].packed if n in matrices else n for n in self._frozen_names]
+        own["_frozen_packed"] = [
+            matrices[n].packed if n in matrices else n for n in self._frozen_names
+        ]
 
     def _frozen_choices(self) -> list[Choice]:
         def choice(name: str, matrix: Matrix) -> Choice:
@@ -99,7 +101,10 @@ class _Builtin(Frozen, DropIn):
         for matrix in matrices.values():
             check_device(matrix.precision, device)
         self._frozen_put(
-            {name: self._frozen_pack(name, m.as_floats().to(device)) for name, m in matrices.items()}
+            {
+                name: self._frozen_pack(name, m.as_floats().to(device))
+                for name, m in matrices.items()
+            }
         )
 
     # Calls
@@ -171,7 +176,10 @@ class _Builtin(Frozen, DropIn):
     def __setattr__(self, name: str, value: Any) -> None:
         if (old := vars(self).get("_frozen_matrices", {}).get(name)) is None:
             return super().__setattr__(name, value)
-        if not isinstance(value, Tensor) or (value.dtype, value.shape) != (torch.float32, old.shape):
+        if not isinstance(value, Tensor) or (value.dtype, value.shape) != (
+            torch.float32,
+            old.shape,
+        ):
             raise ValueError(f"{name} must be a float32 tensor of shape {list(old.shape)}")
         check_finite(name, value)
         return self._frozen_put({name: self._frozen_pack(name, value, old.precision)})
@@ -185,7 +193,9 @@ class _Builtin(Frozen, DropIn):
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = torch.nn.Module.__getstate__(self)  # type: ignore[no-untyped-call]
         del state["_frozen_packed"], state["_frozen_floats"]
-        return state | {"_frozen_matrices": {k: m.plain() for k, m in self._frozen_matrices.items()}}
+        return state | {
+            "_frozen_matrices": {k: m.plain() for k, m in self._frozen_matrices.items()}
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.nn.Module.__setstate__(self, state | {"_frozen_matrices": {}})  # type: ignore[no-untyped-call]
@@ -220,8 +230,12 @@ class _Builtin(Frozen, DropIn):
         for part, shape in zip(parts, (old.shape, old.shape[:1]), strict=False):
             if (found := getattr(part, "shape", type(part).__name__)) != shape:
                 raise ValueError(f"it needs a tensor of {shape}, but the checkpoint has {found}")
-        *values, floats = (part.to(part.device if old.device.type == "meta" else old.device) for part in parts)
-        if not floats.is_floating_point() or any(v.dtype not in (torch.int16, torch.int8) for v in values):
+        *values, floats = (
+            part.to(part.device if old.device.type == "meta" else old.device) for part in parts
+        )
+        if not floats.is_floating_point() or any(
+            v.dtype not in (torch.int16, torch.int8) for v in values
+        ):
             raise ValueError(f"the checkpoint has {' and '.join(str(p.dtype) for p in parts)}")
         check_finite("it", floats := floats.float())
         return Matrix(*values, floats, gates=old.gates)

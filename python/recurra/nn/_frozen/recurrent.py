@@ -65,7 +65,9 @@ class FrozenRecurrent(Frozen):
         return unflatten(forms[0], found)
 
     def extra_repr(self) -> str:
-        return ", ".join(filter(None, (super().extra_repr(), f"frozen={self._frozen_products.default}")))
+        return ", ".join(
+            filter(None, (super().extra_repr(), f"frozen={self._frozen_products.default}"))
+        )
 
     def _frozen_table(self) -> list[Any]:
         return [self._frozen_products.default, dict(self._frozen_products.chosen)]
@@ -74,7 +76,9 @@ class FrozenRecurrent(Frozen):
         return super().__getstate__() | {"_frozen_products": self._frozen_table()}  # type: ignore[no-any-return,no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_frozen_products": FrozenProducts(*state["_frozen_products"])})  # type: ignore[no-untyped-call]
+        super().__setstate__(
+            state | {"_frozen_products": FrozenProducts(*state["_frozen_products"])}
+        )  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         text = json.dumps(self._frozen_table()).encode()

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-from recurra._tools.benchmarks.contenders import Contender
-
 ROUNDS, FEWEST_ROUNDS = 5, 3  # the latter where single calls outlast a burst
 # Idle OpenMP and ONNX Runtime workers spin for a while, and would slow the next contender.
 _SETTLE_SECONDS = 0.05
@@ -65,8 +63,9 @@ def median_times(
 
 
 def milliseconds(
-    contenders: Mapping[str, Contender], device: torch.device, seconds: float
+    contenders: Mapping[str, Any], device: torch.device, seconds: float
 ) -> dict[str, float]:
+    """For the benchmarks' contenders."""
     calls = {name: finished(contender.call, device) for name, contender in contenders.items()}
     around = {name: contender.around for name, contender in contenders.items()}
     times = median_times(calls, seconds, device.type == "cpu", around)
