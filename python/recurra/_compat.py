@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
 are_transforms_active = torch._C._are_functorch_transforms_active
 backward_pass_id = torch._C._current_graph_task_id
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 below_autograd = torch._C._AutoDispatchBelowAutograd
 check_multihead_shapes = torch.nn.functional._mha_shape_check  # type: ignore[attr-defined]
 disable_autocast = torch._C._DisableAutocast
@@ -92,7 +93,7 @@ def native_library() -> ctypes.CDLL:
 
 def tensor_makers(dtypes: Iterable[torch.dtype]) -> tuple[tuple[int, ...], int, int, int]:
     """From torch's C interface, the dtypes' codes, and the addresses of the functions that make and
-    release a tensor's handle; then that of the one that wraps it for Python. Zeros if one is gone."""
+    release a tensor's handle, and wrap it for Python. Zeros if one is gone."""
     names = [str(dtype).replace("torch.", "aoti_torch_dtype_") for dtype in dtypes]
     library = native_library()
     try:
@@ -248,6 +249,54 @@ def offer_calls(kind: Any, attempt: Callable[..., Any]) -> Iterator[None]:
 def registered_parameter(module: torch.nn.Module, name: str) -> Tensor | None:
     """None for a parametrized one, which is not computed."""
     return module._parameters.get(name)
+
+
+class WithOwnState(torch.nn.Module):
+    """A module with more state than its parameters and buffers."""
+
+    def _own_move(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Comes before `to` and its kin convert any parameter."""
+        raise NotImplementedError
+
+    def _own_state(self) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def _own_load(
+        self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
+    ) -> None:
+        """Pops its entries."""
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *rest: Any, **named: Any) -> Any:
+        self._own_move(fn)
+        return super()._apply(fn, *rest, **named)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: part for name, part in self._own_state().items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        self._own_load(state := dict(state), prefix, rest[2], rest[4])
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class WithoutFlatWeights(torch.nn.Module):
+    """A recurrent layer that makes torch's list of its weights on demand, and keeps none."""
+
+    def _drop_flat_weights(self) -> list[str]:
+        """Gives their names."""
+        for name in ("_flat_weights", "_flat_weight_refs"):
+            vars(self).pop(name, None)
+        return list(vars(self)["_flat_weights_names"])
+
+    @property
+    def _flat_weights(self) -> list[Tensor]:
+        return [getattr(self, name) for name in vars(self)["_flat_weights_names"]]
+
+    def flatten_parameters(self) -> None:
+        pass
+
+    _init_flat_weights = _update_flat_weights = flatten_parameters
 
 
 def bake_weights(module: torch.nn.Module) -> None:

@@ -236,6 +236,27 @@ def test_a_computed_weight_can_become_a_parameter(wrap):
     torch.testing.assert_close(module(x), expected)
 
 
+def test_a_module_can_keep_state_of_its_own():
+    class Keeping(_compat.WithOwnState, _compat.WithoutFlatWeights, torch.nn.GRU):
+        def _own_move(self, convert):
+            self.kept = convert(torch.ones(1))
+
+        def _own_state(self):
+            return {"kept": self.kept}
+
+        def _own_load(self, state, prefix, missing, errors):
+            self.kept = state.pop(prefix + "kept")
+            missing.append("lost")
+
+    layer, x = torch.nn.GRU(1, 1), torch.ones(1, 1).double()
+    expected, layer.__class__ = layer.double()(x), Keeping
+    assert layer._drop_flat_weights() == list(dict(layer.named_parameters()))
+    state = layer.double().state_dict()
+    assert state["kept"].dtype == torch.float64 and torch.equal(layer(x)[0], expected[0])
+    assert tuple(layer.load_state_dict(state | {"kept": 7}, False)) == (["lost"], [])
+    assert layer.kept == 7
+
+
 def test_tensors_can_be_made_from_c_and_their_users_counted():
     codes, *addresses = _compat.tensor_makers([torch.float32, torch.float64])
     assert len(set(codes)) == 2 and all(addresses)
@@ -269,6 +290,7 @@ def test_subclasses_and_versions():
         pass
 
     x = torch.ones(2)
+    assert _compat.base_of(x) is None and _compat.base_of(x[0]) is x
     assert _compat.version_of(x) + 1 == _compat.version_of(x.add_(1))
     with _compat.disable_subclasses():
         assert type(x.as_subclass(Tagged) + 1) is torch.Tensor

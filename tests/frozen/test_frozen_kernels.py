@@ -134,6 +134,7 @@ def test_rows_too_long_for_integer_sums_stay_float32():
 def test_integer_products_are_the_same_on_every_instruction_set(precision):
     """These numbers round alike everywhere, and without biases a ReLU adds no rounding."""
     cell, x = torch.nn.RNNCell(131, 77, False, "relu"), torch.randint(-9, 9, (11, 131)).float()
+    x[:, 0] = 256  # it sets each row's scale
     frozen, results = narrowed(cell, precision, x), []
     for name in extension.instruction_sets(frozen=True):
         with extension.instruction_set(name), recurra.backend("cpu"):

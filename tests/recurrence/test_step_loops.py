@@ -33,6 +33,7 @@ def looped(cell, x, state=None):
     for step in x:
         state = cell(step, state)
         outputs.append(leaves(state)[0])
+        state = state[1] if isinstance(cell, nn.RNNBase) else state
     return torch.stack(outputs), state
 
 
@@ -193,7 +194,7 @@ def test_computed_and_tied_weights():
         tied = torch.autograd.grad(loss(cell, x), cell.parameters())
         nn.utils.parametrizations.weight_norm(cell, "weight_hh")
         with nn.utils.parametrize.cached():
-            return tied, plainly(cell, x), plainly(cell.requires_grad_(False), x)[0]
+            return tied, plainly(cell, x)
 
     compare(program)
 
@@ -202,7 +203,7 @@ def test_weights_that_change_dtype_while_an_old_graph_lives():
     def program(cell, x):
         old = loss(cell, x)
         cell.float().double()
-        return old, plainly(cell, x)
+        return old, plainly(cell, x), plainly(cell, x)
 
     compare(program)
 

@@ -1,6 +1,7 @@
 """`recurra.compare`, with a clock that gives known times."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -24,9 +25,7 @@ def table(monkeypatch, capsys):
         assert recurra.compare(*arguments, **keywords) is None
         _, rule, *lines = capsys.readouterr().out.splitlines()
         starts = [0, *(i + 1 for i in range(len(rule)) if rule[i : i + 2] == " -"), None]
-        rows = [
-            [line[a:b].strip() for a, b in zip(starts, starts[1:], strict=False)] for line in lines
-        ]
+        rows = [[line[a:b].strip() for a, b in pairwise(starts)] for line in lines]
         return {row[0]: row[1:] for row in rows}
 
     run.timed = timed = {}

@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from recurra import nn
-from recurra.nn._frozen import Frozen
+from recurra.nn._frozen.base import Frozen
 from recurra.nn._options import DEFAULTS, WithOptions
 from recurra.nn._tracing import FusedModule
 

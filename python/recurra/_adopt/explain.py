@@ -25,7 +25,7 @@ from recurra._adopt.reports import Report, describe
 from recurra._adopt.untouched import untouched
 from recurra._core.routing import IN_GRAPH, Route, observe
 from recurra._core.table import format_table
-from recurra.nn._frozen import Frozen
+from recurra.nn._frozen.base import Frozen
 from recurra.nn._tracing import FusedModule
 
 # By the id of the calling module, of None, or of IN_GRAPH.

@@ -17,10 +17,11 @@ from recurra._adopt import precisions
 from recurra._adopt.convert import change_class, check_model, declared_type, listed
 from recurra._adopt.sample import Sample
 from recurra._adopt.untouched import detached_copy
-from recurra._compat import bake_weights, registered_parameter
+from recurra._compat import bake_weights, disable_autocast, registered_parameter
 from recurra._core import checks
 from recurra._core.packing import PRECISIONS, check_device, check_finite
-from recurra.nn._frozen import FREEZABLE, Frozen, frozen_class
+from recurra.nn._frozen import FREEZABLE, frozen_class
+from recurra.nn._frozen.base import Frozen
 
 M = TypeVar("M", bound=Module)
 
@@ -48,8 +49,11 @@ def freeze(
     """
     check_model(model)
     _check_arguments(precision, sample, tolerance)
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), disable_autocast():
         frozen = detached_copy(model).eval()
+        for name, module in _candidates(frozen):
+            if isinstance(module, FREEZABLE):
+                _check_weights(module, name + "." * bool(name), precision)
         # With a sample, lazy modules get their weights here.
         trial = None if sample is None else Sample(frozen, sample)
         frozen.requires_grad_(False)
@@ -116,18 +120,10 @@ def _why_out_of_reach(module: Module) -> str:
     return "quantized modules cannot be frozen" * kind.__module__.startswith("torch.ao.")
 
 
-def _freeze_one(module: Any, prefix: str, precision: str) -> str:
-    """Freezes it, or says why not."""
-    tensors = dict(module.named_parameters())
-    if not isinstance(module, nn.Recurrent | Frozen):
-        names = vars(module).get("_flat_weights_names", ("weight_ih", "weight_hh"))
-        bake_weights(module)
-        if any(registered_parameter(module, name) is None for name in names):
-            return "a weight is no parameter, so something else may set it before each call"
-        tensors = dict(module.named_parameters(recurse=False))
-    for name, tensor in tensors.items():
+def _check_weights(module: Module, prefix: str, precision: str) -> None:
+    for name, tensor in module.named_parameters(recurse=isinstance(module, nn.Recurrent)):
         if is_lazy(tensor):
-            raise ValueError(f"{prefix}{name} is not initialised; call the model, or give a sample")
+            continue
         if tensor.is_floating_point() and tensor.dtype != torch.float32:
             raise TypeError(
                 f"{prefix}{name} has dtype {tensor.dtype}, but freeze takes float32; call "
@@ -135,6 +131,19 @@ def _freeze_one(module: Any, prefix: str, precision: str) -> str:
             )
         check_device(precision, tensor.device)
         check_finite(prefix + name, tensor)
+
+
+def _freeze_one(module: Any, prefix: str, precision: str) -> str:
+    """Freezes it, or says why not."""
+    if not isinstance(module, nn.Recurrent | Frozen):
+        names = vars(module).get("_flat_weights_names", ("weight_ih", "weight_hh"))
+        bake_weights(module)
+        if any(registered_parameter(module, name) is None for name in names):
+            return "a weight is no parameter, so something else may set it before each call"
+        _check_weights(module, prefix, precision)  # some may have been computed just now
+    for name, tensor in module.named_parameters():
+        if is_lazy(tensor):
+            raise ValueError(f"{prefix}{name} is not initialised; call the model, or give a sample")
     if not isinstance(module, Frozen) or isinstance(module, nn.Recurrent):
         change_class(module, frozen_class(declared_type(module)))
         module._frozen_begin(precision, prefix)

@@ -66,7 +66,7 @@ class Matrix:
         self._scales = None if scales is None else scales.detach().clone()
         self.packed: Any = None  # for the extension
         if extension.cpu is None or not values.is_cpu or not values.numel():
-            self._values = values.detach().clone(memory_format=torch.contiguous_format)
+            self._unpacked = values.detach().clone(memory_format=torch.contiguous_format)
             return
         order = _by_blocks(self.shape[-2], gates)
         grouped = values.detach().reshape(-1, *self.shape[-2:]).index_select(1, order)
@@ -87,7 +87,7 @@ class Matrix:
         """The values and scales that it was made from."""
         scales = None if self._scales is None else self._scales.clone()
         if self.packed is None:
-            return self._values.clone(), scales
+            return self._unpacked.clone(), scales
         inverse = _by_blocks(self.shape[-2], self.gates).argsort()
         values = torch.from_numpy(self.packed.unpack())
         return values.index_select(1, inverse).view(self.shape), scales
@@ -95,13 +95,13 @@ class Matrix:
     def as_floats(self) -> Tensor:
         """The caller must not edit it."""
         if self.packed is None and self._scales is None:
-            return self._values
+            return self._unpacked
         values, scales = self.plain()
         return values if scales is None else values * scales[..., None]
 
     @property
     def nbytes(self) -> int:
-        return int((self.packed or self._values).nbytes)
+        return int((self.packed or self._unpacked).nbytes)
 
     def __deepcopy__(self, memo: object) -> Matrix:
         return self

@@ -93,7 +93,8 @@ class _RecurraStep(torch.autograd.Function):
         needs, saved = ctx.needs_input_grad[1:-1], ctx.saved_tensors
         config, node, first = ctx.op.config, ctx.token.grad_fn, 2 + (saved[3] is not None)
         # A weight that has been to another device or dtype and back is reached by another edge.
-        shared = ctx.next_functions[first : first + len(node.edges)] == node.edges
+        if not (shared := ctx.next_functions[first : first + len(node.edges)] == node.edges):
+            _tokens.pop(node.key, None)
         on_kernel = shared and not torch.is_grad_enabled() and modes.is_plain_eager()
         if on_kernel and (found := _step_backward(config, node, saved, incoming, needs)):
             return None, *found, *NO_MASKS, None
@@ -153,6 +154,6 @@ def try_record(route: Route, op: Any, tensors: Tensors, done: Any) -> Tensors | 
             return None
         token = _tokens[key] = _new_token(config, *weights)
         node = token.grad_fn
-        node.edges = node.next_functions
+        node.key, node.edges = key, node.next_functions
         _compat.run_first(node)
     return _apply((route, op, done), *tensors, token)  # type: ignore[no-any-return]

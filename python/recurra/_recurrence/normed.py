@@ -100,7 +100,7 @@ def _project(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
 
 
 def run(config: RNNConfig, tensors: Tensors) -> Tensors:
-    """Takes one layer, in any of the forms that `RNNConfig` describes. Its matrices may be frozen."""
+    """Takes one layer, in any form that `RNNConfig` describes. Its matrices may be frozen."""
     x, h0, _, weights, (batch_sizes, lengths, reset, dropout, kept) = grouped(tensors)
     dtype, wide, options = x.dtype, compute_dtype(x.dtype), config.options
     narrow = dtype if x.is_cuda else wide  # of the products

@@ -19,7 +19,7 @@ from recurra._adopt.untouched import detached_copy, untouched
 from recurra._core.packing import PRECISIONS
 from recurra._core.table import format_table
 from recurra._tools.timing import finished, median_times
-from recurra.nn._frozen import Frozen
+from recurra.nn._frozen.base import Frozen
 
 _SECONDS = 3.0
 _HEADER = ("variant", "ms", "speed-up", "error", "note")

@@ -66,7 +66,8 @@ class LSTMCell(_Cell, rnn.LSTMCell):
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, *, reset: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         if reset is None and not (is_dynamo_compiling() or is_grad_enabled()):
-            if (found := try_module(LSTM, True, self, input, hx, None)) is not None:
+            found = try_module(LSTM, True, self, input, hx, None)
+            if found is not None:
                 return found  # type: ignore[no-any-return]
         if (
             is_diverted(self, input)
@@ -102,7 +103,8 @@ class GRUCell(_Cell, rnn.GRUCell):
         self, input: Tensor, hx: Tensor | None = None, *, reset: Tensor | None = None
     ) -> Tensor:
         if reset is None and not (is_dynamo_compiling() or is_grad_enabled()):
-            if (found := try_module(GRU, True, self, input, hx, None)) is not None:
+            found = try_module(GRU, True, self, input, hx, None)
+            if found is not None:
                 return found  # type: ignore[no-any-return]
         if (
             is_diverted(self, input)
@@ -138,11 +140,8 @@ class RNNCell(_Cell, rnn.RNNCell):
         self, input: Tensor, hx: Tensor | None = None, *, reset: Tensor | None = None
     ) -> Tensor:
         if reset is None and not (is_dynamo_compiling() or is_grad_enabled()):
-            if (
-                found := try_module(
-                    NONLINEARITIES.get(self.nonlinearity, -1), True, self, input, hx, None
-                )
-            ) is not None:
+            kind = NONLINEARITIES.get(self.nonlinearity, -1)
+            if (found := try_module(kind, True, self, input, hx, None)) is not None:
                 return found  # type: ignore[no-any-return]
         if (
             is_diverted(self, input)

@@ -117,7 +117,8 @@ class LSTM(_Sequence, rnn.LSTM):
         reset: Tensor | None = None,
     ) -> tuple[Input, tuple[Tensor, Tensor]]:
         if reset is None and lengths is None and not (is_dynamo_compiling() or is_grad_enabled()):
-            if (found := try_module(KINDS[self.mode], False, self, input, hx, None)) is not None:
+            found = try_module(KINDS[self.mode], False, self, input, hx, None)
+            if found is not None:
                 return found  # type: ignore[no-any-return]
         if (
             is_diverted(self, input)
@@ -154,7 +155,8 @@ class _WithoutCell(_Sequence):
         reset: Tensor | None = None,
     ) -> tuple[Input, Tensor]:
         if reset is None and lengths is None and not (is_dynamo_compiling() or is_grad_enabled()):
-            if (found := try_module(KINDS[self.mode], False, self, input, hx, None)) is not None:
+            found = try_module(KINDS[self.mode], False, self, input, hx, None)
+            if found is not None:
                 return found  # type: ignore[no-any-return]
         if is_diverted(self, input):
             stock = _STOCK[self.mode]

@@ -37,7 +37,8 @@ def frozen_class(original: type) -> Any:
     known = next(kind for kind in _MIXINS if issubclass(original, kind))
     bases = (_MIXINS[known], known) if original is known else (original, frozen_class(known))
     body = {"__reduce_ex__": reduce, "__module__": original.__module__, "__doc__": original.__doc__}
-    return type(original)(original.__name__, bases, body)
+    metaclass: Any = type(original)
+    return metaclass(original.__name__, bases, body)
 
 
 def unpickle(original: type) -> Module:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from recurra._compat import plain_apply
+from recurra._compat import WithOwnState, base_of, plain_apply
 from recurra._core.dtypes import Tensors
 from recurra._core.modes import is_plain_eager
 from recurra._core.packing import Matrix
@@ -26,7 +26,7 @@ class Choice(NamedTuple):
     set: Callable[[str], None]
 
 
-class Frozen(FusedModule):
+class Frozen(WithOwnState, FusedModule):
     def _frozen_begin(self, precision: str, prefix: str) -> None:
         """Takes the place of a constructor, once the class has changed. The choices then narrow the
         matrices. `prefix` begins the names of the module's tensors in messages."""
@@ -45,14 +45,13 @@ class Frozen(FusedModule):
     def _frozen_device(self) -> torch.device:
         raise NotImplementedError
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *rest: Any, **named: Any) -> Any:
-        probe = fn(torch.empty(0, dtype=torch.float32, device=self._frozen_device()))
+    def _own_move(self, convert: Callable[[Tensor], Tensor]) -> None:
+        probe = convert(torch.empty(0, dtype=torch.float32, device=self._frozen_device()))
         if probe.dtype != torch.float32:
             raise TypeError(
                 f"a frozen {type(self).__name__} takes float32, and cannot become {probe.dtype}"
             )
         self._frozen_move(probe.device)
-        return super()._apply(fn, *rest, **named)  # type: ignore[no-untyped-call]
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError(
@@ -63,7 +62,7 @@ class Frozen(FusedModule):
 class _RecurraFrozen(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, results: Tensors, *inputs: Tensor) -> Any:
-        return tuple([t if t is None or t._base is None else t.detach() for t in results])
+        return tuple([t if t is None or base_of(t) is None else t.detach() for t in results])
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> NoReturn:
@@ -74,7 +73,7 @@ class _RecurraFrozen(torch.autograd.Function):
 
 
 _refuse = plain_apply(_RecurraFrozen)
-_REFUSAL = _RecurraFrozen._backward_cls  # type: ignore[attr-defined]
+_REFUSAL = _RecurraFrozen._backward_cls
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
 

@@ -15,7 +15,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
-from recurra._compat import disable_dynamo, is_any_autocast_enabled, parameters_of
+from recurra._compat import (
+    WithoutFlatWeights,
+    disable_dynamo,
+    is_any_autocast_enabled,
+    parameters_of,
+    skip_frames,
+)
 from recurra._core import dispatch
 from recurra._core.autocast import autocast_dtype, cast, without_autocast
 from recurra._core.clean_thread import run_in_clean_thread
@@ -39,7 +45,7 @@ class _Builtin(Frozen, DropIn):
     _frozen_kind: int
     _frozen_names: list[str]  # of torch's weights, in its order
     _frozen_matrices: dict[str, Matrix]
-    # For each of those names, the extension's matrix or the name; and what has been read as a tensor.
+    # For each of those names, the extension's matrix or the name; and those read as tensors.
     _frozen_packed: list[Any]
     _frozen_floats: dict[str, Tensor | None]
 
@@ -168,8 +174,7 @@ class _Builtin(Frozen, DropIn):
             return disable_dynamo(getattr)(self, name)
         if (found := self._frozen_floats.get(name)) is None:
             found = run_in_clean_thread(partial(_read_only, matrix), matrix.device)
-            # One look should not cost the memory, but a forward that reads it cannot unpack it again
-            # on every call.
+            # Kept from the second look on: a forward that reads it cannot unpack it on every call.
             self._frozen_floats[name] = found if name in self._frozen_floats else None
         return found
 
@@ -191,61 +196,60 @@ class _Builtin(Frozen, DropIn):
     # Saving and loading
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = torch.nn.Module.__getstate__(self)  # type: ignore[no-untyped-call]
+        state: dict[str, Any] = torch.nn.Module.__getstate__(self)
         del state["_frozen_packed"], state["_frozen_floats"]
-        return state | {
-            "_frozen_matrices": {k: m.plain() for k, m in self._frozen_matrices.items()}
-        }
+        plain = {name: matrix.plain() for name, matrix in self._frozen_matrices.items()}
+        return state | {"_frozen_matrices": plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        torch.nn.Module.__setstate__(self, state | {"_frozen_matrices": {}})  # type: ignore[no-untyped-call]
-        saved = state["_frozen_matrices"].items()
-        self._frozen_put({name: Matrix(*own, self._frozen_gates(name)) for name, own in saved})
+        torch.nn.Module.__setstate__(self, state | {"_frozen_matrices": {}})
+        for name, (values, scales) in state["_frozen_matrices"].items():
+            self._frozen_put({name: Matrix(values, scales, self._frozen_gates(name))})
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _own_state(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
         for name, matrix in self._frozen_matrices.items():
             values, scales = run_in_clean_thread(matrix.plain, matrix.device)
             own = {"": values} if scales is None else {_VALUES: values, _SCALES: scales}
-            destination.update({prefix + name + end: part for end, part in own.items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+            found |= {name + end: part for end, part in own.items()}
+        return found
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+    def _own_load(
+        self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
+    ) -> None:
         """Each matrix takes the precision that it was saved in."""
-        _, _, missing, _, errors = rest
-        state = dict(state)
-        for name in self._frozen_matrices:
+        for name, old in self._frozen_matrices.items():
             key = prefix + name
             keys = [key + _VALUES, key + _SCALES] if key + _VALUES in state else [key]
             missing += [own for own in keys if own not in state]
             parts = [state.pop(own) for own in keys if own in state]
             try:
                 if len(parts) == len(keys):
-                    self._frozen_put({name: self._frozen_loaded(name, parts)})
+                    self._frozen_put({name: _loaded(old, parts)})
             except ValueError as error:
                 errors.append(f"cannot load {keys[0]}: {error}")
-        super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[no-untyped-call]
-
-    def _frozen_loaded(self, name: str, parts: Sequence[Any]) -> Matrix:
-        old = self._frozen_matrices[name]
-        for part, shape in zip(parts, (old.shape, old.shape[:1]), strict=False):
-            if (found := getattr(part, "shape", type(part).__name__)) != shape:
-                raise ValueError(f"it needs a tensor of {shape}, but the checkpoint has {found}")
-        *values, floats = (
-            part.to(part.device if old.device.type == "meta" else old.device) for part in parts
-        )
-        if not floats.is_floating_point() or any(
-            v.dtype not in (torch.int16, torch.int8) for v in values
-        ):
-            raise ValueError(f"the checkpoint has {' and '.join(str(p.dtype) for p in parts)}")
-        check_finite("it", floats := floats.float())
-        return Matrix(*values, floats, gates=old.gates)
 
 
+def _loaded(old: Matrix, parts: Sequence[Any]) -> Matrix:
+    """From floats, or from integers and their scales."""
+    for part, shape in zip(parts, (old.shape, old.shape[:1]), strict=False):
+        if (found := getattr(part, "shape", type(part).__name__)) != shape:
+            raise ValueError(f"it needs a tensor of {shape}, but the checkpoint has {found}")
+    *integers, floats = parts if old.device.type == "meta" else (p.to(old.device) for p in parts)
+    are_integers = all(own.dtype in (torch.int16, torch.int8) for own in integers)
+    if not (are_integers and floats.is_floating_point()):
+        raise ValueError(f"the checkpoint has {' and '.join(str(p.dtype) for p in parts)}")
+    check_finite("it", floats := floats.float())
+    return Matrix(integers[0], floats, old.gates) if integers else Matrix(floats, None, old.gates)
+
+
+# Dynamo leaves a layer's frame to Python, and would then compile the functions that it calls.
+skip_frames(_Builtin.forward, callees=True)
 _uncompiled = disable_dynamo(_Builtin.forward)
 
 
 def _read_only(matrix: Matrix) -> Tensor:
-    """An edit in place would not reach the packed copy. torch refuses one of an inference tensor."""
+    """An edit would not reach the packed copy, and torch refuses to edit an inference tensor."""
     with torch.inference_mode():
         return matrix.as_floats()
 
@@ -270,31 +274,13 @@ class FrozenCell(_Builtin):
         return self._frozen_kind, *sizes, 0, 1, bias, False, False, True, options
 
 
-class FrozenLayer(_Builtin):
+class FrozenLayer(_Builtin, WithoutFlatWeights):
     _frozen_single_step = False
 
     def _frozen_begin(self, precision: str, prefix: str) -> None:
-        own = vars(self)
-        own.pop("_flat_weights", None)
-        own.pop("_flat_weight_refs", None)
-        self._frozen_take(KINDS[own["mode"]], list(own["_flat_weights_names"]), prefix)
+        self._frozen_take(KINDS[vars(self)["mode"]], self._drop_flat_weights(), prefix)
 
     def _frozen_fields(self, options: Any) -> Any:
         sizes = (self.input_size, self.hidden_size, self.proj_size, self.num_layers)
         form = (self.bias, self.bidirectional, self.batch_first, False)
         return self._frozen_kind, *sizes, *form, options
-
-    # torch's layers keep a list of their weights, which is made on demand here.
-
-    @property
-    def _flat_weights(self) -> list[Tensor]:
-        return self._frozen_tensors()
-
-    def _init_flat_weights(self) -> None:
-        pass
-
-    def _update_flat_weights(self) -> None:
-        pass
-
-    def flatten_parameters(self) -> None:
-        pass

@@ -13,7 +13,7 @@ from recurra._cell import call
 from recurra._cell.frozen import FrozenProducts
 from recurra._cell.loop import Request
 from recurra._cell.structure import flatten, unflatten
-from recurra._compat import disable_dynamo
+from recurra._compat import disable_dynamo, skip_frames
 from recurra._core.autocast import without_autocast
 from recurra._core.packing import PRECISIONS, Matrix, check_device
 from recurra.nn._frozen.base import Choice, Frozen, without_backward
@@ -73,21 +73,22 @@ class FrozenRecurrent(Frozen):
         return [self._frozen_products.default, dict(self._frozen_products.chosen)]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_frozen_products": self._frozen_table()}  # type: ignore[no-any-return,no-untyped-call]
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_frozen_products": self._frozen_table()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(
-            state | {"_frozen_products": FrozenProducts(*state["_frozen_products"])}
-        )  # type: ignore[no-untyped-call]
+        products = FrozenProducts(*state["_frozen_products"])
+        super().__setstate__(state | {"_frozen_products": products})
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _own_state(self) -> dict[str, torch.Tensor]:
         text = json.dumps(self._frozen_table()).encode()
-        destination[prefix + _KEY] = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        return {_KEY: torch.tensor(list(text), dtype=torch.uint8, device="cpu")}
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+    def _own_load(
+        self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
+    ) -> None:
         """A checkpoint of an unfrozen module is float32, and loads as that."""
-        state, table, errors = dict(state), ("float32", dict[str, str]()), rest[-1]
+        table = ("float32", dict[str, str]())
         try:
             if (saved := state.pop(prefix + _KEY, None)) is not None:
                 table = json.loads(bytes(saved.tolist()))
@@ -100,7 +101,7 @@ class FrozenRecurrent(Frozen):
                 self._frozen_products = FrozenProducts(default, chosen)
         except (AttributeError, TypeError, ValueError) as error:
             errors.append(f"cannot load {prefix}{_KEY}: {error}")
-        super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[no-untyped-call]
 
 
+skip_frames(FrozenRecurrent._loop, callees=True)
 _uncompiled = disable_dynamo(FrozenRecurrent._loop)
