@@ -8,7 +8,7 @@
 
 namespace recurra::RECURRA_ISA {
 
-constexpr int kDotRows = kRegisters == 32 ? 4 : 2;
+constexpr int kDotRows = kRegisters == 32 ? 4 : 3;
 
 // R rows of A against `columns` rows of W, at most a vector's worth.
 template <int R, class T, class Stored>
@@ -47,7 +47,10 @@ template <int R = kDotRows, class T, class Stored>
 void dot_rows(Index rows, Rows<T> a, const Stored* w, Index columns, Index depth, const T* bias,
               Rows<T> c) {
   Index row = 0;
-  for (; row + R <= rows; row += R) dot_tile<R>(a.at(row), w, columns, depth, bias, c.at(row));
+  // One row by itself would wait for its sums: 4 rows go as 2 + 2, not 3 + 1.
+  for (; row + R <= rows && (R < 3 || row + R + 1 != rows); row += R) {
+    dot_tile<R>(a.at(row), w, columns, depth, bias, c.at(row));
+  }
   if constexpr (R > 1) {
     if (row < rows) dot_rows<R - 1>(rows - row, a.at(row), w, columns, depth, bias, c.at(row));
   }

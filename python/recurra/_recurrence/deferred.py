@@ -14,13 +14,17 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from recurra import _compat
-from recurra._core import autograd, extension, memory, modes
+from recurra._compat import backward_pass_id
+from recurra._core import autograd, extension, memory
 from recurra._core.dtypes import Tensors
-from recurra._core.routing import Route
-from recurra._recurrence.config import NO_MASKS, RNNConfig
+from recurra._core.modes import is_plain_eager, needs_gradient
+from recurra._core.profiling import named
+from recurra._core.routing import FAST_SETTINGS, Route, settings
+from recurra._recurrence.config import NO_MASKS, PLAIN, RNNConfig
+from recurra._recurrence.cpu import try_forward
 
 # With more tokens than this in a call, its own GEMM is efficient.
 _MOST_TOKENS = 256
@@ -29,7 +33,9 @@ _CHUNK_TOKENS = 384
 # For fewer numbers in the weights, a step's own gradient costs less than the bookkeeping.
 _LEAST_NUMBERS = 2048
 _MASKS = len(NO_MASKS)
-_tokens: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
+_BACKWARD = "recurrent_layer_backward"
+_ROUTES = {own: Route("cpu", forced=own.forced is not None) for own in FAST_SETTINGS}
+_loops: WeakValueDictionary[Any, _Loop] = WeakValueDictionary()
 
 
 class _Sum:
@@ -59,19 +65,21 @@ class _Sum:
                 totals[2 + i] = own if totals[2 + i] is None else own.add_(totals[2 + i])
 
 
+_Sums = WeakValueDictionary[int, _Sum]  # by backward pass
+
+
 class _RecurraWeights(torch.autograd.Function):
     """Gives the token. It saves nothing, so any number of backward passes may use it."""
 
     @staticmethod
-    def forward(ctx: Any, config: RNNConfig, *weights: Tensor) -> Tensor:
-        ctx.config, ctx.dtype = config, weights[0].dtype
-        ctx.sums = WeakValueDictionary()  # by backward pass
+    def forward(ctx: Any, sums: _Sums, *weights: Tensor) -> Tensor:
+        ctx.sums, ctx.dtype = sums, weights[0].dtype
         ctx.set_materialize_grads(False)
         return weights[0].new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None) -> Any:
-        if (own := ctx.sums.pop(_compat.backward_pass_id(), None)) is None:
+        if (own := ctx.sums.pop(backward_pass_id(), None)) is None:
             return (None,) * len(ctx.needs_input_grad)
         if own.used:
             own.flush()
@@ -79,55 +87,70 @@ class _RecurraWeights(torch.autograd.Function):
         return None, *(total if total is None else total.to(ctx.dtype) for total in totals)
 
 
+class _Loop:
+    """The steps that share weights. Their nodes keep it alive."""
+
+    def __init__(self, key: Any, op: Any, weights: Tensors) -> None:
+        self.key, self.op, self.config = key, op, op.config
+        self.sums: _Sums = WeakValueDictionary()
+        self.token = _new_token(self.sums, *weights)
+        self.node = self.token.grad_fn
+        self.edges, self.none = self.node.next_functions, [False] * len(weights)
+        # Among a step's edges, the norms' and the token's follow them.
+        end = len(weights) - len(list(op.config.weight_shapes())) - 1
+        self.place = slice(end - len(weights), end)
+        _compat.run_first(self.node)
+
+    def backward(self, saved: Tensors, incoming: Tensors, needs: Sequence[bool]) -> Any:
+        """None if the kernel declines."""
+        reserve, terms, first = saved[0], None, 0
+        tokens, own = reserve.shape[1], self.sums.get(backward_pass_id())
+        if own is None and _compat.will_run(self.node):
+            own = _Sum(self.config, self.node.needs_input_grad[1:], reserve)
+            self.sums[backward_pass_id()] = own
+            _compat.after_backward_pass(own)
+        if own is not None:
+            if own.used + tokens > _CHUNK_TOKENS:
+                own.flush()
+            terms, first = own.terms, own.used
+        wanted = [*needs[1:4], *self.none, *needs[4 + len(self.none) : -1]]
+        given = (self.config, saved[1], [*saved[4:-_MASKS]], saved[-_MASKS:], reserve, [*incoming])
+        found = named(
+            _BACKWARD, saved[1], extension.cpu.recurrence_backward, *given, wanted, terms, first
+        )
+        if found and own is not None:
+            own.used += tokens
+        return found
+
+
 class _RecurraStep(torch.autograd.Function):
-    """`autograd._Recurra` with a token. It keeps its own edges to the weights, for the backward
-    passes that the kernel cannot run."""
+    """Takes (how, input, h0, c0, *weights, token). It keeps its own edges to the weights, for the
+    backward passes that cannot use the token."""
 
     @staticmethod
-    def forward(ctx: Any, how: tuple[Route, Any, Any], *tensors: Any) -> Any:
-        ctx.token = tensors[-1]
-        return autograd.forward(ctx, how, *tensors[:-1])
+    def forward(ctx: Any, how: tuple[_Loop, Route, Any, Tensors], *tensors: Any) -> Any:
+        ctx.loop, ctx.route, (results, reserve), masks = how
+        ctx.save_for_backward(reserve, *tensors[:-1], *masks)
+        ctx.set_materialize_grads(False)
+        return results
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        needs, saved = ctx.needs_input_grad[1:-1], ctx.saved_tensors
-        config, node, first = ctx.op.config, ctx.token.grad_fn, 2 + (saved[3] is not None)
-        # A weight that has been to another device or dtype and back is reached by another edge.
-        if not (shared := ctx.next_functions[first : first + len(node.edges)] == node.edges):
-            _tokens.pop(node.key, None)
-        on_kernel = shared and not torch.is_grad_enabled() and modes.is_plain_eager()
-        if on_kernel and (found := _step_backward(config, node, saved, incoming, needs)):
-            return None, *found, *NO_MASKS, None
-        return *autograd.gradients(ctx, saved, incoming, needs), None
-
-
-def _step_backward(
-    config: RNNConfig, node: Any, saved: Tensors, incoming: Tensors, needs: Sequence[bool]
-) -> Any:
-    """None if the kernel declines."""
-    if all(grad is None for grad in incoming):
-        return None
-    reserve, terms, first = saved[0], None, 0
-    own = node.sums.get(_compat.backward_pass_id())
-    if own is None and _compat.will_run(node):
-        own = _Sum(config, node.needs_input_grad[1:], reserve)
-        node.sums[_compat.backward_pass_id()] = own
-        _compat.after_backward_pass(own)
-    if own is not None:
-        if own.used + reserve.shape[1] > _CHUNK_TOKENS:
-            own.flush()
-        terms, first = own.terms, own.used
-    count = config.weights_per_direction
-    wanted = [*needs[:3], *[False] * count, *needs[3 + count : -_MASKS]]
-    given = (config, saved[1], list(saved[4:-_MASKS]), saved[-_MASKS:], reserve, list(incoming))
-    if _compat.is_profiling():
-        with _compat.profiler_event("recurra::recurrent_layer_backward", [saved[1]]):
-            found = extension.cpu.recurrence_backward(*given, wanted, terms, first)
-    else:
-        found = extension.cpu.recurrence_backward(*given, wanted, terms, first)
-    if found and own is not None:
-        own.used += reserve.shape[1]
-    return found
+    def backward(ctx: Any, output: Tensor | None, h: Tensor | None, c: Tensor | None) -> Any:
+        loop, saved, needs, incoming = (
+            ctx.loop,
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+            (output, h, c),
+        )
+        # They differ once a weight has been frozen, computed anew, or moved to another dtype.
+        if ctx.next_functions[loop.place] != loop.edges:
+            _loops.pop(loop.key, None)
+        elif not (is_grad_enabled() or (output is h is c is None)) and is_plain_eager():
+            found = loop.backward(saved, incoming, needs)
+            if found:
+                return None, *found, None
+        ctx.op, needs = loop.op, (*needs[1:-1], *[False] * _MASKS)
+        return *autograd.gradients(ctx, saved, incoming, needs)[:-_MASKS], None
 
 
 _new_token = _compat.plain_apply(_RecurraWeights)
@@ -144,16 +167,33 @@ def try_record(route: Route, op: Any, tensors: Tensors, done: Any) -> Tensors | 
     input, h0, config = tensors[0], tensors[1], op.config
     if h0 is None or h0.grad_fn is None or input.numel() > _MOST_TOKENS * config.input_size:
         return None
-    batch_sizes, lengths, _, dropout_mask, _ = tensors[-_MASKS:]
-    if not (batch_sizes is None and lengths is None and dropout_mask is None):
-        return None
+    batch_sizes, lengths, _, dropout_mask, _ = masks = tensors[-_MASKS:]
     weights = tensors[3 : 3 + config.weights_per_direction]
-    key = (config, input.dtype, *[w.requires_grad and (w.grad_fn or id(w)) for w in weights])
-    if (token := _tokens.get(key)) is None:
-        if not (weights[0].requires_grad or weights[1].requires_grad):
-            return None
-        token = _tokens[key] = _new_token(config, *weights)
-        node = token.grad_fn
-        node.key, node.edges = key, node.next_functions
-        _compat.run_first(node)
-    return _apply((route, op, done), *tensors, token)  # type: ignore[no-any-return]
+    if not (batch_sizes is lengths is dropout_mask is None and needs_gradient(weights[:2])):
+        return None
+    is_plain_cell = config.single_step and config.options == PLAIN
+    key = (config.kind if is_plain_cell else config, *map(id, weights))
+    if (loop := _loops.get(key)) is None:
+        loop = _loops[key] = _Loop(key, op, weights)
+    if done is None:
+        with torch.no_grad():
+            done = named(op.NAME, input, op.forward, route, tensors, True)
+    return _apply((loop, route, done, masks), *tensors[:-_MASKS], loop.token)  # type: ignore[no-any-return]
+
+
+def try_step(kind: int, weights: list[Any], input: Any, h: Any, c: Any) -> Tensors | None:
+    """The whole of a plain cell's step, in a loop that has begun. The usual way there would take as
+    long again as a small step does."""
+    if not is_grad_enabled():
+        return None
+    weights = weights[:2] if weights[2] is weights[3] is None else weights
+    loop, route = _loops.get((kind, *map(id, weights))), _ROUTES.get(settings())
+    if loop is None or route is None or _compat.is_profiling() or not is_plain_eager():
+        return None
+    if type(input) is not Tensor or not input.is_cpu or not weights[1].requires_grad:
+        return None
+    if input.numel() > _MOST_TOKENS * loop.config.input_size:
+        return None
+    if not (done := try_forward(loop.config, input, h, c, weights, None, True)):
+        return None
+    return _apply((loop, route, done, NO_MASKS), input, h, c, *weights, loop.token)  # type: ignore[no-any-return]

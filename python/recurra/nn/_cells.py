@@ -12,6 +12,7 @@ from recurra._compat import cell_weights
 from recurra._recurrence.call import step
 from recurra._recurrence.config import GRU, LSTM, NONLINEARITIES, RNN_TANH
 from recurra._recurrence.cpu import try_module
+from recurra._recurrence.deferred import try_step
 from recurra._recurrence.options import CellKeywords
 from recurra._recurrence.validate import rnn_kind, split_state
 from recurra.nn._options import WithOptions
@@ -27,6 +28,8 @@ class _Cell(WithOptions, rnn.RNNCellBase):
     ) -> tuple[None, Tensor, Tensor]:
         weights = cell_weights(self)
         if reset is None and not self._has_options:
+            if not is_dynamo_compiling() and (found := try_step(kind, weights, input, h, c)):
+                return found  # type: ignore[return-value]
             return step(kind, self.input_size, self.hidden_size, input, h, c, weights, self)
         if self.recurrent_dropout:
             raise ValueError(
