@@ -10,6 +10,8 @@ namespace recurra::RECURRA_ISA {
 // A block of A and a panel of B take under half of a 1 MiB level-2 cache.
 constexpr Index kBlockRows = 132;
 constexpr Index kBlockDepth = 512;
+// Half of a small level-2 cache.
+constexpr Index kBlockSpanBytes = 256 << 10;
 // Covers the latency of the level-3 cache.
 constexpr Index kStepsAhead = 12;
 
@@ -162,7 +164,12 @@ void gemm(Index rows, Index depth, Left<T> a, const Right<T>& b, Rows<T> c, Rows
           Index block_depth = kBlockDepth) {
   if (b.columns == 0) return;
   // One tile cannot reuse B. If B is row-major, shallow blocks keep its reads close to sequential.
-  const Index depth_blocks = ceil_div(depth, b.stride && rows <= kTileRows ? 32 : block_depth);
+  // Rows that lie far apart also share few of a cache's sets, from which several tiles read them.
+  if (b.stride) {
+    const Index spanned = larger(kBlockSpanBytes / (b.stride * Index(sizeof(T))), 64);
+    block_depth = rows <= kTileRows ? 32 : smaller(block_depth, spanned);
+  }
+  const Index depth_blocks = ceil_div(depth, block_depth);
   const Index row_blocks = ceil_div(rows, kBlockRows);
   for (Index depth_block = 0; depth_block < depth_blocks; ++depth_block, init = c) {
     const Range k = share(depth, depth_block, depth_blocks, kPackedRows);

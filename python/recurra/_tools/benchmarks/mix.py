@@ -92,6 +92,7 @@ class _Workload(Workload):
 ROWS = (
     MixRow("transparent", "Bapna et al.", 21, 6, 32, 64, 512),
     MixRow("transparent", "Bapna et al.", 21, 6, 32, 64, 512, True),
+    MixRow("small-mix", "", 17, 4, 24, 80, 640),
     MixRow("scalar-mix", "SUPERB", 13, 1, 8, 500, 768),
     MixRow("scalar-mix", "SUPERB", 13, 1, 8, 500, 768, True, frozen=True),
 )
