@@ -93,6 +93,18 @@ def test_a_tolerance_is_met_or_gives_float32(make, x, precision, tolerance):
     assert tolerance or set(precisions(frozen, x).values()) == {"float32"}
 
 
+@pytest.mark.parametrize("depth", [47, 64])
+def test_a_sample_fits_the_rounding_to_correlated_inputs(depth):
+    """The weights' share of the error falls on inputs that are like the sample, but not in it."""
+    cell, mix = nn.RNNCell(depth, 50, False, "relu"), torch.randn(4, depth)
+    sample, other = torch.randn(2, 500, 4) @ mix
+    errors = []
+    for x in (sample, torch.zeros_like(sample), torch.randn_like(sample)):
+        weight = recurra.freeze(cell, "int8", (x,), 1).weight_ih
+        errors.append(error(other @ weight.T, other @ cell.weight_ih.detach().T))
+    assert errors[0] < 0.5 * min(errors[1:]) and max(errors) < 0.01
+
+
 def test_tokens_count_by_the_share_that_differ():
     class Greedy(nn.GRU):
         def forward(self, x):

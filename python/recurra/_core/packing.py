@@ -1,4 +1,4 @@
-"""A frozen weight matrix: its rounding to integers, and its packed form on the CPU.
+"""A frozen weight matrix: floats or integers, and their packed form on the CPU.
 
 Row j of an integer matrix stands for `values[j] * scales[j]`.
 """
@@ -10,15 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._core import extension
+from recurra._core import extension, rounding
 
 # From the widest.
 PRECISIONS = {"float32": torch.float32, "int16": torch.int16, "int8": torch.int8}
 _NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
 # csrc/packed/matrix.h has the reasons for these.
-_INT16_NORM, _INT8_PAIR_SUM, _MOST_INTEGER_DEPTH, _LINE_WORDS = 46340, 128, 1 << 16, 16
-# The kernels would flush a smaller scale to zero.
-_LEAST_SCALE = 1e-37
+_MOST_INTEGER_DEPTH, _LINE_WORDS = 1 << 16, 16
 
 
 def check_device(precision: str, device: torch.device) -> None:
@@ -32,21 +30,6 @@ def check_device(precision: str, device: torch.device) -> None:
 def check_finite(name: str, tensor: Tensor) -> None:
     if not tensor.is_meta and not tensor.isfinite().all():
         raise ValueError(f"{name} is not finite: it holds NaN or infinity")
-
-
-def _rounded(weight: Tensor, precision: str) -> tuple[Tensor, Tensor]:
-    """On the finest scales at which the kernels' integer sums cannot overflow. Rounding adds at
-    most a half to each number."""
-    weight, depth = weight.double(), weight.shape[-1]
-    largest = weight.abs().amax(-1)
-    if precision == "int16":
-        by_sums = torch.linalg.vector_norm(weight, dim=-1) / (_INT16_NORM - 1 - depth**0.5 / 2)
-    else:
-        pairs = torch.nn.functional.pad(weight, (0, depth % 2)).unflatten(-1, (-1, 2)).sum(-1)
-        by_sums = pairs.abs().amax(-1) / (_INT8_PAIR_SUM - 1)
-    dtype = PRECISIONS[precision]
-    scales = (largest / torch.iinfo(dtype).max).maximum(by_sums).clamp(_LEAST_SCALE).float()
-    return (weight / scales[..., None]).round().to(dtype), scales
 
 
 def _by_blocks(rows: int, gates: int) -> Tensor:
@@ -81,7 +64,7 @@ class Matrix:
         if precision == "float32" or not 0 < weight.shape[-1] <= _MOST_INTEGER_DEPTH:
             return cls(weight, None, gates)
         check_device(precision, weight.device)
-        return cls(*_rounded(weight.detach(), precision), gates)
+        return cls(*rounding.nearest(weight.detach(), PRECISIONS[precision]), gates)
 
     def plain(self) -> tuple[Tensor, Tensor | None]:
         """The values and scales that it was made from."""

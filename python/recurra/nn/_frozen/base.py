@@ -24,6 +24,10 @@ class Choice(NamedTuple):
     name: str
     takes_input: bool  # it is the first layer's input product
     set: Callable[[str], None]
+    # If the module owns the matrix: gives the tensor that the reference multiplies by; and takes
+    # the matrix as values and scales.
+    read: Callable[[], Tensor] | None = None
+    put: Callable[[Tensor, Tensor], None] | None = None
 
 
 class Frozen(WithOwnState, FusedModule):

@@ -89,8 +89,17 @@ class _Builtin(Frozen, DropIn):
                 same = precision == matrix.precision
                 return matrix if same else self._frozen_pack(name, matrix.as_floats(), precision)
 
+            def read() -> Tensor:
+                found = self._frozen_floats[name] = _read_only(matrix)
+                return found
+
+            def put(values: Tensor, scales: Tensor) -> None:
+                self._frozen_put({name: Matrix(values, scales, matrix.gates)})
+
             is_first = name.removesuffix("_reverse") in ("weight_ih", "weight_ih_l0")
-            return Choice(name, is_first, lambda own: self._frozen_put({name: made(own)}))
+            return Choice(
+                name, is_first, lambda own: self._frozen_put({name: made(own)}), read, put
+            )
 
         return [choice(*item) for item in self._frozen_matrices.items()]
 
