@@ -1,6 +1,7 @@
 """Memory that is used again is never still somebody's, and stays within its bound."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -62,6 +63,13 @@ def test_memory_that_its_user_changed_is_dropped(pool, change):
     storage = new().untyped_storage()
     assert storage.nbytes() == SIZE and storage.resizable() and not storage.is_shared()
     assert pool.total == SIZE
+
+
+def test_it_is_dropped_even_if_its_size_never_recurs(pool):
+    storage = weakref.ref(new().share_memory_().untyped_storage())
+    for size in range(SIZE + 1, SIZE + 4):
+        new(size)
+    assert storage() is None and pool.total == 0
 
 
 def test_the_bound_holds_and_old_sizes_make_room(pool):

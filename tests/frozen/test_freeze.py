@@ -9,6 +9,7 @@ import torch
 from support import assert_identical
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 from zoo import Model, NormedCell, each_model, inputs
 
 import recurra
@@ -63,6 +64,37 @@ def test_the_original_is_untouched_and_shares_nothing():
     for parameter in model.parameters():
         parameter.data.zero_()
     assert_identical(frozen(X).output, expected)
+
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.states, self.last = nn.GRU(6, 4), {}, torch.zeros(5, 3, 4)
+
+    def forward(self, x):
+        output, self.states["h"] = self.layer(x, self.states.get("h"))
+        return self.last.add_(output.detach()).clone()
+
+
+def test_the_sample_leaves_no_state_behind():
+    model = Streaming()
+    frozen = recurra.freeze(model, "int8", (X,))
+    assert set(precisions(frozen.layer, X).values()) == {"int8"}
+    assert not frozen.states and not frozen.last.any()
+    assert max(error(frozen(X), model(X)) for _ in range(2)) < 0.02
+
+
+def test_the_tolerance_holds_for_matrices_that_other_code_reads():
+    model, arguments = Model("decoder", dtype=torch.float32), inputs(dtype=torch.float32)
+    frozen = recurra.freeze(model, "int8", arguments, 1e-4)
+    assert 1e-7 < error(frozen(*arguments), model(*arguments)) <= 1e-4
+
+
+def test_a_sample_that_reaches_nothing_is_named():
+    model = nn.Linear(6, 1)
+    model.unused = nn.GRU(1, 1)
+    with pytest.warns(UserWarning, match="sample reaches no frozen module"):
+        recurra.freeze(model, "int8", (X,))
 
 
 def test_without_a_sample_the_first_input_product_stays_float32():
@@ -169,6 +201,32 @@ def test_a_backward_pass_is_refused(make, x, wants_gradient):
     output = leaves(frozen(x.clone().requires_grad_(wants_gradient)))[0]
     with pytest.raises(RuntimeError, match=r"frozen by recurra.freeze .* no backward pass"):
         head(output).sum().backward()
+
+
+@each_kind
+def test_it_is_refused_under_transforms_and_modes_too(make, x):
+    model = make()
+    frozen = recurra.freeze(model)
+
+    def total(x, own=frozen):
+        return leaves(own(x))[0].sum() + x.sum()
+
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        torch.func.grad(total)(x)
+    for mode in (BaseTorchDispatchMode(), torch.autocast("cpu")):
+        with mode, pytest.raises(RuntimeError, match="no backward pass"):
+            total(x.clone().requires_grad_()).backward()
+    batch = torch.stack([x, -x])
+    expected = torch.stack([total(own, model) for own in batch])
+    torch.testing.assert_close(torch.vmap(total)(batch), expected)
+
+
+@each_kind
+def test_results_want_no_gradient_if_the_originals_did_not(make, x):
+    frozen = copy.deepcopy(recurra.freeze(make().requires_grad_(False)))
+    assert not any(result.requires_grad for result in leaves(frozen(x)))
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        leaves(frozen(x.clone().requires_grad_()))[0].sum().backward()
 
 
 def test_a_streams_history_does_not_grow():

@@ -20,6 +20,12 @@ class Doubled(nn.GRU):
     def forward(self, x):
         return 2 * super().forward(x)[0]
 
+    def __getstate__(self):
+        return dict(vars(self))
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+
 
 def reloaded(value, weights_only):
     torch.save(value, file := io.BytesIO())
@@ -37,6 +43,9 @@ def test_copies_pickles_and_state_dicts(name, precision):
     loaded.load_state_dict(reloaded(frozen.state_dict(), True))
     for other in (copy.deepcopy(frozen), unpickled, loaded):
         assert_identical(other(*arguments), expected)
+    with torch.inference_mode():
+        unpickled.parts = reloaded(frozen.parts, False)
+        assert_identical(unpickled(*arguments), expected)
 
 
 def test_a_subclass_is_pickled_by_its_own_name():

@@ -4,6 +4,7 @@ import copy
 import gc
 import threading
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -197,6 +198,43 @@ def test_computed_and_tied_weights():
             return tied, plainly(cell, x)
 
     compare(program)
+
+
+@pytest.mark.parametrize("cached", [nullcontext, nn.utils.parametrize.cached])
+def test_a_computed_weight_may_get_the_id_of_an_earlier_one(cached):
+    def program(cell, x):
+        nn.utils.parametrizations.weight_norm(cell, "weight_hh")
+        totals = []
+        for _ in range(40):
+            with cached():
+                totals.append(loss(cell, x))
+            totals[-1].backward()
+        return gradients(cell)
+
+    compare(program, nn.GRUCell, (4, 2))
+
+
+def test_weights_that_are_swapped_while_an_old_graph_lives():
+    def program(cell, x):
+        old = loss(cell, x)
+        old.backward()
+        for parameter in cell.parameters():
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().cos() / 9))
+        return old, plainly(cell, x)
+
+    compare(program)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_autograd():
+    def program(cell, x):
+        total = loss(cell, x)
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda: total.backward(), backend="eager")()
+        torch._dynamo.reset()
+        return plainly(cell, x)
+
+    compare(program, nn.GRUCell, (4, 2))
 
 
 def test_weights_that_change_dtype_while_an_old_graph_lives():

@@ -56,8 +56,8 @@ def freeze(
                 _check_weights(module, name + "." * bool(name), precision)
         # With a sample, lazy modules get their weights here.
         trial = None if sample is None else Sample(frozen, sample)
-        frozen.requires_grad_(False)
         modules = _freeze_modules(frozen, precision)
+        frozen.requires_grad_(False)
         if trial is None or precision == "float32":
             precisions.by_default(modules, precision)
         else:
@@ -135,6 +135,7 @@ def _check_weights(module: Module, prefix: str, precision: str) -> None:
 
 def _freeze_one(module: Any, prefix: str, precision: str) -> str:
     """Freezes it, or says why not."""
+    trained = any(parameter.requires_grad for parameter in module.parameters())
     if not isinstance(module, nn.Recurrent | Frozen):
         names = vars(module).get("_flat_weights_names", ("weight_ih", "weight_hh"))
         bake_weights(module)
@@ -144,6 +145,8 @@ def _freeze_one(module: Any, prefix: str, precision: str) -> str:
     for name, tensor in module.named_parameters():
         if is_lazy(tensor):
             raise ValueError(f"{prefix}{name} is not initialised; call the model, or give a sample")
+    if not (trained or isinstance(module, Frozen)):
+        module._frozen_trained = False
     if not isinstance(module, Frozen) or isinstance(module, nn.Recurrent):
         change_class(module, frozen_class(declared_type(module)))
         module._frozen_begin(precision, prefix)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -28,6 +29,10 @@ def by_sample(modules: Sequence[Frozen], precision: str, sample: Sample, toleran
     reached: set[int] = set()
     with observe(lambda owner, _: reached.add(id(owner))):
         sample.error()
+    reached |= {id(module) for module in modules if module._frozen_was_read()}
+    if modules and reached.isdisjoint(map(id, modules)):
+        message = "recurra.freeze: sample reaches no frozen module, so tolerance is not checked."
+        warnings.warn(message, UserWarning, stacklevel=3)
     by_default([module for module in modules if id(module) not in reached], precision)
     choices = [c for module in modules if id(module) in reached for c in module._frozen_choices()]
     fits = _fits(choices, sample) if precision == "int8" else {}

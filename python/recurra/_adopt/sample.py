@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from recurra._adopt.untouched import detached_copy, untouched
+from recurra._adopt.untouched import copy_attributes, detached_copy, untouched
 
 
 def _parts(value: Any, seen: dict[int, Any]) -> Iterator[Tensor | str | bytes]:
@@ -62,8 +62,10 @@ def relative_error(found: Sequence[Any], expected: Sequence[Any]) -> float:
 
 
 def trial_outputs(model: Module, arguments: Sequence[Any]) -> list[Any]:
-    """Neither the model nor the arguments change, and every trial has the same random numbers."""
+    """Neither the model nor the arguments change, and every trial has the same random numbers. The
+    model must be one that can be copied."""
     with untouched(model), torch.no_grad():
+        copy_attributes(model)
         return outputs_of(model(*detached_copy(arguments)))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -27,9 +27,28 @@ class _Detaching(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def detached_copy(value: T) -> T:
+def detached_copy(value: T, kept: Iterable[object] = ()) -> T:
+    """What is `kept` is not copied."""
     with _Detaching():
-        return copy.deepcopy(value)
+        return copy.deepcopy(value, {id(own): own for own in kept})
+
+
+def _is_lazy(module: Module) -> bool:
+    return any(map(is_lazy, (*module.parameters(recurse=False), *buffers_of(module).values())))
+
+
+def copy_attributes(model: Module) -> None:
+    """For use under `untouched`, which then also undoes edits of a list, a dict or a tensor that a
+    module keeps its state in."""
+    modules, torchs = [own for own in model.modules() if not _is_lazy(own)], vars(Module())
+    modules = [own for own in modules if not isinstance(own, torch.jit.ScriptModule)]
+    tables = [
+        {k: v for k, v in vars(own).items() if not (k in torchs or k.startswith("_frozen_"))}
+        for own in modules
+    ]
+    copies = detached_copy(tables, (*model.modules(), *model.parameters()))
+    for module, table in zip(modules, copies, strict=True):
+        vars(module).update(table)
 
 
 def _restore(module: Module, attributes: dict[str, Any], buffers: dict[str, Tensor]) -> None:
@@ -54,9 +73,9 @@ def untouched(model: Module) -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(devices=sorted(cards)))
         copies: dict[int, Tensor] = {}  # shared buffers stay shared
         for module in model.modules():
-            buffers = dict(buffers_of(module).items())
-            if any(map(is_lazy, (*module.parameters(recurse=False), *buffers.values()))):
+            if _is_lazy(module):
                 continue
+            buffers = dict(buffers_of(module).items())
             stack.callback(_restore, module, dict(vars(module)), buffers)
             for name, buffer in buffers.items():
                 if buffer is not None and id(buffer) not in copies:

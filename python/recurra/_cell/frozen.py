@@ -44,6 +44,11 @@ def _sources(plan: Plan, count: int) -> dict[int, frozenset[int]]:
     return found
 
 
+def _may_change_unseen(tensor: Tensor) -> bool:
+    """An inference tensor has no version."""
+    return tensor.is_inference() and not isinstance(tensor, torch.nn.Parameter)
+
+
 def _products(plan: Plan, own: Sequence[Tensor], owner: Module) -> list[Product | None]:
     """Named after the tensors that they come from, so that every plan agrees."""
     names = {id(t): name for name, t in (*owner.named_buffers(), *owner.named_parameters())}
@@ -52,7 +57,7 @@ def _products(plan: Plan, own: Sequence[Tensor], owner: Module) -> list[Product 
     found: list[Product | None] = []
     seen: Counter[str] = Counter()
     for index, (slot, depths, piece) in enumerate(plan.analysis.operands.weights):
-        if slot not in sources or any(own[i].is_inference() for i in sources[slot]):
+        if slot not in sources or any(_may_change_unseen(own[i]) for i in sources[slot]):
             found.append(None)
             continue
         name = ", ".join(names.get(id(own[i]), "a tensor") for i in sorted(sources[slot]))

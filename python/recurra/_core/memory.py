@@ -61,7 +61,7 @@ class Pool:
     for longest ago."""
 
     def __init__(self, limit: int) -> None:
-        self.limit, self.total = limit, 0
+        self.limit, self.total, self._until_sweep = limit, 0, 0
         self._by_size: OrderedDict[int, list[_Kept]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -75,6 +75,9 @@ class Pool:
             self._lock.release()
 
     def _take(self, size: int) -> UntypedStorage | None:
+        self._until_sweep -= 1
+        if self._until_sweep < 0:
+            self._sweep()
         if (own := self._by_size.get(size)) is None:
             self._by_size[size] = []
             if len(self._by_size) > _MOST_SIZES:
@@ -97,6 +100,14 @@ class Pool:
         own.append(_Kept(size))
         self.total += size
         return own[-1].storage
+
+    def _sweep(self) -> None:
+        """A storage that has been shared holds a file descriptor, and one that has grown breaks the
+        bound. Each request pays for looking at about four."""
+        for own in self._by_size.values():
+            own[:] = filter(_Kept.is_unchanged, own)
+        self.total = sum(size * len(own) for size, own in self._by_size.items())
+        self._until_sweep = sum(map(len, self._by_size.values())) // 4
 
     def _drop_oldest(self) -> None:
         size, dropped = self._by_size.popitem(last=False)

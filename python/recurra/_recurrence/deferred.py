@@ -14,7 +14,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_anomaly_enabled, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from recurra import _compat
 from recurra._compat import backward_pass_id
@@ -73,14 +74,16 @@ class _RecurraWeights(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, sums: _Sums, *weights: Tensor) -> Tensor:
-        ctx.sums, ctx.dtype = sums, weights[0].dtype
+        ctx.sums, ctx.dtype, ctx.shapes = sums, weights[0].dtype, [w.shape for w in weights]
         ctx.set_materialize_grads(False)
         return weights[0].new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor | None) -> Any:
-        if (own := ctx.sums.pop(backward_pass_id(), None)) is None:
-            return (None,) * len(ctx.needs_input_grad)
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        """It has a `grad` if a step has used its own edges. Compiled autograd cannot add a None to
+        that step's gradients."""
+        if is_dynamo_compiling() or (own := ctx.sums.pop(backward_pass_id(), None)) is None:
+            return None, *(grad if grad is None else grad.new_zeros(s) for s in ctx.shapes)
         if own.used:
             own.flush()
         totals, own.totals, own.terms = own.totals, None, None
@@ -100,6 +103,16 @@ class _Loop:
         end = len(weights) - len(list(op.config.weight_shapes())) - 1
         self.place = slice(end - len(weights), end)
         _compat.run_first(self.node)
+        _loops[key] = self
+
+    def record(self, route: Route, done: Any, tensors: Tensors, masks: Tensors) -> Tensors:
+        results: Tensors = _apply((self, route, done, masks), *tensors, self.token)
+        if results[1].grad_fn.next_functions[self.place] == self.edges:
+            return results
+        # A weight has been frozen, moved or swapped, or a new one has the id of an old one.
+        loop = _Loop(self.key, self.op, tensors[3 : 3 + len(self.none)])
+        done = tuple(None if result is None else result.detach() for result in results), done[1]
+        return _apply((loop, route, done, masks), *tensors, loop.token)  # type: ignore[no-any-return]
 
     def backward(self, saved: Tensors, incoming: Tensors, needs: Sequence[bool]) -> Any:
         """None if the kernel declines."""
@@ -136,21 +149,13 @@ class _RecurraStep(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, output: Tensor | None, h: Tensor | None, c: Tensor | None) -> Any:
-        loop, saved, needs, incoming = (
-            ctx.loop,
-            ctx.saved_tensors,
-            ctx.needs_input_grad,
-            (output, h, c),
-        )
-        # They differ once a weight has been frozen, computed anew, or moved to another dtype.
-        if ctx.next_functions[loop.place] != loop.edges:
-            _loops.pop(loop.key, None)
-        elif not (is_grad_enabled() or (output is h is c is None)) and is_plain_eager():
-            found = loop.backward(saved, incoming, needs)
-            if found:
-                return None, *found, None
-        ctx.op, needs = loop.op, (*needs[1:-1], *[False] * _MASKS)
-        return *autograd.gradients(ctx, saved, incoming, needs)[:-_MASKS], None
+        saved, needs, incoming = ctx.saved_tensors, ctx.needs_input_grad, (output, h, c)
+        on_kernel = is_plain_eager() and not (is_grad_enabled() or output is h is c is None)
+        if on_kernel and (found := ctx.loop.backward(saved, incoming, needs)):
+            return None, *found, None
+        ctx.op, needs = ctx.loop.op, (*needs[1:-1], *[False] * _MASKS)
+        found = autograd.gradients(ctx, saved, incoming, needs)
+        return *found[:-_MASKS], saved[1].new_zeros(0)
 
 
 _new_token = _compat.plain_apply(_RecurraWeights)
@@ -171,20 +176,22 @@ def try_record(route: Route, op: Any, tensors: Tensors, done: Any) -> Tensors | 
     weights = tensors[3 : 3 + config.weights_per_direction]
     if not (batch_sizes is lengths is dropout_mask is None and needs_gradient(weights[:2])):
         return None
+    if is_anomaly_enabled():  # it is to name the step that is at fault
+        return None
     is_plain_cell = config.single_step and config.options == PLAIN
     key = (config.kind if is_plain_cell else config, *map(id, weights))
-    if (loop := _loops.get(key)) is None:
-        loop = _loops[key] = _Loop(key, op, weights)
+    if (loop := _loops.get(key)) is None or loop.config != config:
+        loop = _Loop(key, op, weights)
     if done is None:
         with torch.no_grad():
             done = named(op.NAME, input, op.forward, route, tensors, True)
-    return _apply((loop, route, done, masks), *tensors[:-_MASKS], loop.token)  # type: ignore[no-any-return]
+    return loop.record(route, done, tensors[:-_MASKS], masks)
 
 
 def try_step(kind: int, weights: list[Any], input: Any, h: Any, c: Any) -> Tensors | None:
     """The whole of a plain cell's step, in a loop that has begun. The usual way there would take as
     long again as a small step does."""
-    if not is_grad_enabled():
+    if not is_grad_enabled() or is_anomaly_enabled():
         return None
     weights = weights[:2] if weights[2] is weights[3] is None else weights
     loop, route = _loops.get((kind, *map(id, weights))), _ROUTES.get(settings())
@@ -196,4 +203,4 @@ def try_step(kind: int, weights: list[Any], input: Any, h: Any, c: Any) -> Tenso
         return None
     if not (done := try_forward(loop.config, input, h, c, weights, None, True)):
         return None
-    return _apply((loop, route, done, NO_MASKS), input, h, c, *weights, loop.token)  # type: ignore[no-any-return]
+    return loop.record(route, done, (input, h, c, *weights), NO_MASKS)

@@ -85,8 +85,8 @@ def _variants(
             try:
                 variant = make()
                 trial_outputs(variant, arguments)
-            except (RuntimeError, TypeError, ValueError) as error:
-                notes[name] = "not run: " + str(error).partition("\n")[0]
+            except Exception as error:  # the model is the user's own code
+                notes[name] = "not run: " + (str(error) or repr(error)).partition("\n")[0]
                 continue
         told = [str(own.message) for own in caught if str(own.message).startswith("recurra")]
         variants[name], notes[name] = variant, " ".join([*told[:1], *_mixture(variant, name)])

@@ -31,14 +31,20 @@ def frozen_class(original: type) -> Any:
     if issubclass(original, Frozen):
         return original
 
-    def reduce(module: Module, protocol: int) -> Any:
-        return unpickle, (original,), module.__getstate__()
+    def reduce(module: Any, protocol: int) -> Any:
+        return unpickle, (original,), module._frozen_as_plain(module.__getstate__())
+
+    def set_state(module: Any, state: Any) -> None:
+        super(made, module).__setstate__(state)
+        module._frozen_restore()
 
     known = next(kind for kind in _MIXINS if issubclass(original, kind))
     bases = (_MIXINS[known], known) if original is known else (original, frozen_class(known))
-    body = {"__reduce_ex__": reduce, "__module__": original.__module__, "__doc__": original.__doc__}
+    body = {"__module__": original.__module__, "__doc__": original.__doc__}
+    methods = {"__reduce_ex__": reduce, "__setstate__": set_state}
     metaclass: Any = type(original)
-    return metaclass(original.__name__, bases, body)
+    made: Any = metaclass(original.__name__, bases, body | methods)
+    return made
 
 
 def unpickle(original: type) -> Module:

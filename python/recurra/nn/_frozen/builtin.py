@@ -106,6 +106,9 @@ class _Builtin(Frozen, DropIn):
     def _frozen_contents(self) -> dict[str, Matrix]:
         return self._frozen_matrices
 
+    def _frozen_was_read(self) -> bool:
+        return bool(self._frozen_floats)
+
     def _frozen_device(self) -> torch.device:
         return next(iter(self._frozen_matrices.values())).device
 
@@ -168,7 +171,7 @@ class _Builtin(Frozen, DropIn):
             output, *state = dispatch.run(call, call.stand_in(arguments), self)
             return output.data if packed else output, *state
 
-        output, h, c = without_backward(run, arguments[:3]) if is_grad_enabled() else run()
+        output, h, c = without_backward(self, run, arguments[:3]) if is_grad_enabled() else run()
         return PackedSequence(output, *packed[1:]) if packed else output, h, c
 
     # The matrices as tensors, for code that reads or replaces them
@@ -204,16 +207,18 @@ class _Builtin(Frozen, DropIn):
 
     # Saving and loading
 
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = torch.nn.Module.__getstate__(self)
-        del state["_frozen_packed"], state["_frozen_floats"]
+    # Not those of torch's layers, which look after the list of weights.
+    __getstate__, __setstate__ = torch.nn.Module.__getstate__, torch.nn.Module.__setstate__
+
+    def _frozen_as_plain(self, state: dict[str, Any]) -> dict[str, Any]:
+        state = {k: v for k, v in state.items() if k not in ("_frozen_packed", "_frozen_floats")}
         plain = {name: matrix.plain() for name, matrix in self._frozen_matrices.items()}
         return state | {"_frozen_matrices": plain}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        torch.nn.Module.__setstate__(self, state | {"_frozen_matrices": {}})
-        for name, (values, scales) in state["_frozen_matrices"].items():
-            self._frozen_put({name: Matrix(values, scales, self._frozen_gates(name))})
+    def _frozen_restore(self) -> None:
+        if "_frozen_packed" not in vars(self):
+            for name, (values, scales) in vars(self).pop("_frozen_matrices").items():
+                self._frozen_put({name: Matrix(values, scales, self._frozen_gates(name))})
 
     def _own_state(self) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}

@@ -61,7 +61,7 @@ class FrozenRecurrent(Frozen):
             return list(parts.values())
 
         given = (*request.inputs, *request.states.values(), *request.context)
-        found = without_backward(run, given)
+        found = without_backward(self, run, given)
         return unflatten(forms[0], found)
 
     def extra_repr(self) -> str:
@@ -72,13 +72,12 @@ class FrozenRecurrent(Frozen):
     def _frozen_table(self) -> list[Any]:
         return [self._frozen_products.default, dict(self._frozen_products.chosen)]
 
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+    def _frozen_as_plain(self, state: dict[str, Any]) -> dict[str, Any]:
         return state | {"_frozen_products": self._frozen_table()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        products = FrozenProducts(*state["_frozen_products"])
-        super().__setstate__(state | {"_frozen_products": products})
+    def _frozen_restore(self) -> None:
+        if isinstance(table := vars(self)["_frozen_products"], list):
+            self._frozen_products = FrozenProducts(*table)
 
     def _own_state(self) -> dict[str, torch.Tensor]:
         text = json.dumps(self._frozen_table()).encode()
