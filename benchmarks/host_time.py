@@ -108,7 +108,7 @@ def host_seconds() -> dict[str, float]:
         patch.object(routing, "why_unavailable", lambda name, device: ""),
         patch.object(routing, "usual_backend", lambda like: "triton"),
         patch.object(launch, "INTERPRETER", cards.typical_card(90)),
-        patch("recurra._core.dispatch.FAST_SETTINGS", ()),
+        routing.no_fast_paths(),
         patch("torch.mm", lambda a, b, out: out),
     ):
         torch.set_flush_denormal(True)  # torch's own ops meet memory that nothing has written

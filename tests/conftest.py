@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import recurra
-from recurra._core import extension
+from recurra._core import extension, routing
 from recurra._core.caches import forget_plans
 from recurra._tools.oracle.compare import without_tf32
 
@@ -82,6 +82,12 @@ def _standin(request):
 def card(_standin):
     """The stand-in's record of compilations, launches and findings."""
     return _standin.card
+
+
+@pytest.fixture
+def no_fast_paths():
+    with routing.no_fast_paths():
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -93,7 +93,7 @@ def test_each_family_has_the_same_files(family):
 
 @each_model()
 @pytest.mark.parametrize("exported", [False, True])
-def test_every_kernel_is_reached_through_the_dispatcher(name, exported, monkeypatch):
+def test_every_kernel_is_reached_through_the_dispatcher(name, exported, monkeypatch, no_fast_paths):
     model, arguments, callers = Model(name), inputs(), []
     model = torch.export.export(model, arguments).module() if exported else model
 
@@ -104,8 +104,6 @@ def test_every_kernel_is_reached_through_the_dispatcher(name, exported, monkeypa
         )
         raise InterruptedError
 
-    monkeypatch.setattr("recurra._core.dispatch.FAST_SETTINGS", ())
-    monkeypatch.setattr("recurra._core.library.FAST_SETTINGS", ())
     monkeypatch.setattr(Op, "backend", staticmethod(watched))
     with routing.backend("cpu"), pytest.raises(InterruptedError):
         model(*arguments)

@@ -59,14 +59,13 @@ class Tuner:
 
 
 @pytest.fixture
-def tuner(triton_kernel, monkeypatch, tmp_path):
+def tuner(triton_kernel, monkeypatch, tmp_path, no_fast_paths):
     tuner = Tuner(triton_kernel.device)
     tuner.forget()
     monkeypatch.setenv("RECURRA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(picking, "is_measured_on", lambda device: True)
     monkeypatch.setattr(routing, "usual_backend", lambda like: "triton")
     monkeypatch.setattr(measuring, "seconds", tuner.seconds)
-    monkeypatch.setattr("recurra._core.dispatch.FAST_SETTINGS", ())
     monkeypatch.setattr(decoder, "_KEYS", 4)
     monkeypatch.setattr("recurra.kernels.attention.tuning._LEAST_TILES", 1)
     for trial in (

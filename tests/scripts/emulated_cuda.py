@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from support import assert_identical, leaves, map_tensors, outcome, pair, relaid
 
 import recurra
-from recurra._core import cuda_extension, dispatch, plans, routing
+from recurra._core import cuda_extension, plans, routing
 from recurra._core.caches import forget_plans
 from recurra._recurrence import cuda
 from recurra._recurrence.config import GRU, LSTM, RNNConfig
@@ -142,9 +142,8 @@ def as_on_a_card(fastest):
 
     forget_plans()
     torch.use_deterministic_algorithms(False)
-    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+    with pytest.MonkeyPatch.context() as patch, routing.no_fast_paths(), torch.no_grad():
         patch.setattr(routing, "usual_backend", lambda _: "triton")
-        patch.setattr(dispatch, "FAST_SETTINGS", ())
         patch.setattr(picking, "is_measured_on", lambda _: True)
         patch.setattr(measuring, "seconds", seconds)
         yield patch

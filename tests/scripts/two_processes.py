@@ -20,7 +20,7 @@ import recurra
 
 def looped(cell, x, _):
     h = None
-    for step in x.repeat(1, 1, 6).unbind(1):
+    for step in x[:, :5].repeat(1, 1, 6).unbind(1):  # FSDP needs as many calls on each rank
         h = cell(step, h)
     return h
 

@@ -172,7 +172,7 @@ def test_a_kinked_row_still_has_its_gradients_compared(monkeypatch):
 def test_bench_gives_the_mix_as_a_share_of_a_copy(capsys):
     assert main([*QUICK, "mix", "additive-step", "--mode", "infer"]) == 0
     output = capsys.readouterr().out
-    assert output.count("%") == output.count("one query") == 2 and "bandwidth" in output
+    assert (output.count("%"), output.count("one query")) == (3, 2) and "bandwidth" in output
     assert "geometric mean" not in output and "compiled" not in output
 
 

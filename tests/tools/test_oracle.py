@@ -55,11 +55,10 @@ def test_a_wrong_dropout_mask_in_the_reference(monkeypatch):
 
 @pytest.mark.parametrize("name", ["forward", "backward"])
 @each_family
-def test_a_wrong_kernel(kernel, family, case, name, monkeypatch):
+def test_a_wrong_kernel(kernel, family, case, name, monkeypatch, no_fast_paths):
     backend = importlib.import_module(
         f"recurra._{family}.{'cpu' if kernel.backend == 'cpu' else 'gpu'}"
     )
-    monkeypatch.setattr("recurra._core.dispatch.FAST_SETTINGS", ())
     right = getattr(backend, name)
 
     def wrong(*given):

@@ -50,10 +50,20 @@ class _Settings(NamedTuple):
 
 _DEFAULT = _Settings()
 # Under these a call may take the CPU's fast path.
-FAST_SETTINGS = (_DEFAULT, _Settings("cpu"))
+FAST_SETTINGS = [_DEFAULT, _Settings("cpu")]
 _settings: ContextVar[_Settings] = ContextVar("recurra", default=_DEFAULT)
 settings = _settings.get
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+@contextmanager
+def no_fast_paths() -> Iterator[None]:
+    """For the whole process, so that CPU tensors can stand in for a GPU's."""
+    usual, FAST_SETTINGS[:] = FAST_SETTINGS[:], []
+    try:
+        yield
+    finally:
+        FAST_SETTINGS[:] = usual
 
 
 @contextmanager

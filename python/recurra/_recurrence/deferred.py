@@ -35,7 +35,7 @@ _CHUNK_TOKENS = 384
 _LEAST_NUMBERS = 2048
 _MASKS = len(NO_MASKS)
 _BACKWARD = "recurrent_layer_backward"
-_ROUTES = {own: Route("cpu", forced=own.forced is not None) for own in FAST_SETTINGS}
+_ON_CPU = (Route("cpu"), Route("cpu", forced=True))
 _loops: WeakValueDictionary[Any, _Loop] = WeakValueDictionary()
 
 
@@ -194,8 +194,13 @@ def try_step(kind: int, weights: list[Any], input: Any, h: Any, c: Any) -> Tenso
     if not is_grad_enabled() or is_anomaly_enabled():
         return None
     weights = weights[:2] if weights[2] is weights[3] is None else weights
-    loop, route = _loops.get((kind, *map(id, weights))), _ROUTES.get(settings())
-    if loop is None or route is None or _compat.is_profiling() or not is_plain_eager():
+    loop, chosen = _loops.get((kind, *map(id, weights))), settings()
+    if (
+        loop is None
+        or chosen not in FAST_SETTINGS
+        or _compat.is_profiling()
+        or not is_plain_eager()
+    ):
         return None
     if type(input) is not Tensor or not input.is_cpu or not weights[1].requires_grad:
         return None
@@ -203,4 +208,4 @@ def try_step(kind: int, weights: list[Any], input: Any, h: Any, c: Any) -> Tenso
         return None
     if not (done := try_forward(loop.config, input, h, c, weights, None, True)):
         return None
-    return loop.record(route, done, (input, h, c, *weights), NO_MASKS)
+    return loop.record(_ON_CPU[chosen.forced is not None], done, (input, h, c, *weights), NO_MASKS)
