@@ -16,8 +16,6 @@ from recurra._core.dtypes import Tensors
 from recurra._core.profiling import named
 from recurra._core.routing import Route
 
-_ON_CPU = (Route("cpu"), Route("cpu", forced=True))
-
 
 @cache
 def _sibling(module: str, name: str) -> Any:
@@ -119,11 +117,13 @@ class Op(Call):
             return None
         if train:
             return self.recorded(arguments, done)
-        return self._returned(_ON_CPU[routing.settings().forced is not None], *done)
+        return self._returned(routing.FAST_ROUTES[routing.settings().forced is not None], *done)
 
     def recorded(self, tensors: Tensors, done: Any) -> Tensors:
         """The results of `try_forward`, with their derivative."""
-        return self.record(_ON_CPU[routing.settings().forced is not None], tensors, done)
+        return self.record(
+            routing.FAST_ROUTES[routing.settings().forced is not None], tensors, done
+        )
 
     def record(self, route: Route, tensors: Tensors, done: Any = None) -> Tensors:
         """For an eager call."""

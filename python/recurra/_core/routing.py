@@ -51,6 +51,8 @@ class _Settings(NamedTuple):
 _DEFAULT = _Settings()
 # Under these a call may take the CPU's fast path.
 FAST_SETTINGS = [_DEFAULT, _Settings("cpu")]
+# Its route, by whether the backend is forced.
+FAST_ROUTES = (Route("cpu"), Route("cpu", forced=True))
 _settings: ContextVar[_Settings] = ContextVar("recurra", default=_DEFAULT)
 settings = _settings.get
 _HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -23,7 +23,7 @@ from recurra._core import autograd, extension, memory
 from recurra._core.dtypes import Tensors
 from recurra._core.modes import is_plain_eager, needs_gradient
 from recurra._core.profiling import named
-from recurra._core.routing import FAST_SETTINGS, Route, settings
+from recurra._core.routing import FAST_ROUTES, FAST_SETTINGS, Route, settings
 from recurra._recurrence.config import NO_MASKS, PLAIN, RNNConfig
 from recurra._recurrence.cpu import try_forward
 
@@ -35,7 +35,6 @@ _CHUNK_TOKENS = 384
 _LEAST_NUMBERS = 2048
 _MASKS = len(NO_MASKS)
 _BACKWARD = "recurrent_layer_backward"
-_ON_CPU = (Route("cpu"), Route("cpu", forced=True))
 _loops: WeakValueDictionary[Any, _Loop] = WeakValueDictionary()
 
 
@@ -208,4 +207,5 @@ def try_step(kind: int, weights: list[Any], input: Any, h: Any, c: Any) -> Tenso
         return None
     if not (done := try_forward(loop.config, input, h, c, weights, None, True)):
         return None
-    return loop.record(_ON_CPU[chosen.forced is not None], done, (input, h, c, *weights), NO_MASKS)
+    route = FAST_ROUTES[chosen.forced is not None]
+    return loop.record(route, done, (input, h, c, *weights), NO_MASKS)
