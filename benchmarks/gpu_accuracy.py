@@ -12,9 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from recurra._tools.benchmarks.contenders import TORCH, Contender, Workload
 from recurra._tools.benchmarks.recurrence import RecurrentRow
-from recurra._tools.oracle.compare import allowed_error, distance
-
-_TF32_ULP = 2.0**-10
+from recurra._tools.oracle.compare import TF32_ULP, allowed_error, distance
 
 
 def recast(value: Any, dtype: torch.dtype) -> Any:
@@ -44,7 +42,7 @@ def _ulp(workload: Workload) -> float:
     backends: Any = torch.backends
     layer = isinstance(workload.row, RecurrentRow) and not workload.row.is_cell
     if layer and workload.dtype == torch.float32 and backends.cudnn.rnn.fp32_precision == "tf32":
-        return _TF32_ULP
+        return TF32_ULP
     return torch.finfo(workload.dtype).eps
 
 

@@ -102,7 +102,7 @@ def _names(workload: Any) -> list[str]:
         return ["triton"]
     shape = (row.config(), row.batch, workload.dtype, workload.device)
     names = [f"triton:{name}" for name in legal_strategies(*shape)]
-    names += [f"cuda:{cuda.strategy_of(shape[0])}"] * (not cuda.why_not(*shape, False))
+    names += [f"cuda:{name}" for name in cuda.legal_strategies(*shape)]
     return names + (rare_peers(row, workload.device) if row.family == "recurrence" else [])
 
 

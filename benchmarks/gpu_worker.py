@@ -20,6 +20,7 @@ import torch
 from recurra._core.autotune import measuring, store
 from recurra._core.routing import backend, strategy
 from recurra._core.table import format_table
+from recurra._recurrence import cuda
 from recurra._tools.benchmarks.contenders import Row
 from recurra._tools.benchmarks.measure import measure as measure_row
 from recurra._tools.benchmarks.rows import ROWS
@@ -175,6 +176,8 @@ def exercise() -> None:
     covered = cuda_cases.cases_for(DEVICE)
     work += [(own, "cell") for own in cuda_cases.CELLS[:1] if own in covered]
     work += [(own, "cluster") for own in cuda_cases.LAYERS[1:3] if own in covered]
+    for name in cuda.ON_TENSOR_CORES if cuda_cases.LAYERS[1] in covered else ():
+        work += [(own, name) for own in cuda_cases.MMA_LAYERS[2::2]]
     others = [
         DecoderCase("luong"),
         AttentionCase("additive"),

@@ -133,7 +133,7 @@ elseif(PART STREQUAL cuda)
   set_target_properties(part PROPERTIES CUDA_ARCHITECTURES "80-real;90" CUDA_STANDARD 17
                         CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
   set_source_files_properties(cuda/launch.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-  target_compile_options(part PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  target_compile_options(part PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--threads=2>")
   if(CMAKE_CXX_FLAGS MATCHES -Werror)
     target_compile_options(part PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
   endif()

@@ -10,6 +10,7 @@
 // where its latency hides behind the barrier's.
 #pragma once
 
+#include "cuda/sequence.h"
 #include "cuda/unit.h"
 
 #ifdef RECURRA_CLUSTERS
@@ -18,39 +19,6 @@
 
 namespace recurra::gpu {
 
-// The cluster's sequence. Its steps are numbered in the order of the forward pass.
-class Sequence {
- public:
-  RECURRA_INLINE explicit Sequence(const Job& job) : job_(job), length_(job.steps) {
-    const Index given = job.lengths ? job.lengths[block_y()] : length_;
-    if (given < length_) length_ = given < 0 ? 0 : given;
-  }
-
-  RECURRA_INLINE int length() const { return length_; }
-  RECURRA_INLINE Index state(int unit) const {
-    return (Index{block_z()} * job_.batch + block_y()) * job_.hidden + unit;
-  }
-  RECURRA_INLINE Index token(int step) const {
-    return (job_.offsets ? job_.offsets[time(step)] : Index{time(step)} * job_.batch) + block_y();
-  }
-  RECURRA_INLINE Index slot(Index token) const { return block_z() * job_.tokens + token; }
-  RECURRA_INLINE Index output(Index token, int unit) const {
-    return (token * job_.directions + block_z()) * job_.hidden + unit;
-  }
-
-  // In reverse a boundary is met a step earlier, and none lies beyond the end.
-  RECURRA_INLINE bool is_reset(int step) const {
-    const int t = time(step) + block_z();
-    return job_.reset && t < length_ && job_.reset[Index{t} * job_.batch + block_y()];
-  }
-
- private:
-  RECURRA_INLINE int time(int step) const { return block_z() ? length_ - 1 - step : step; }
-
-  const Job& job_;
-  int length_;
-};
-
 template <class Cell, class S>
 RECURRA_KERNEL(kMostThreads)
 cluster_forward(RECURRA_PARAMETER Arguments arguments) {
@@ -58,7 +26,7 @@ cluster_forward(RECURRA_PARAMETER Arguments arguments) {
   using U = Unit<Cell, S>;
   const Job& job = arguments.job;
   const auto& w = job.weights[block_z()];
-  const Sequence sequence(job);
+  const Sequence sequence(job, block_y());
   const WeightTiles<S, U::kGates, false> held(arguments.division, w.hh, job.hidden);
   const int unit = held.unit() < 0 ? 0 : held.unit();
 
@@ -80,7 +48,7 @@ cluster_forward(RECURRA_PARAMETER Arguments arguments) {
   RECURRA_NO_UNROLL
   for (int step = 0; step < sequence.length(); ++step) {
     const Index token = sequence.token(step), slot = sequence.slot(token);
-    const bool reset = sequence.is_reset(step);
+    const bool reset = sequence.reset(step);
     typename S::Bits x[U::kGates];
     RECURRA_UNROLL
     for (int gate = 0; gate < U::kGates; ++gate) {
@@ -120,7 +88,7 @@ cluster_backward(RECURRA_PARAMETER Arguments arguments) {
 #ifdef RECURRA_CLUSTERS
   using U = Unit<Cell, S>;
   const Job& job = arguments.job;
-  const Sequence sequence(job);
+  const Sequence sequence(job, block_y());
   const WeightTiles<S, U::kGates, true> held(arguments.division, job.weights[block_z()].hh,
                                              job.hidden);
   const int unit = held.unit() < 0 ? 0 : held.unit();
@@ -149,7 +117,7 @@ cluster_backward(RECURRA_PARAMETER Arguments arguments) {
     cluster_arrive();
 
     if (held.leads()) U::store_gates(job, slot, unit, s, old_h);
-    const bool reset = sequence.is_reset(step);
+    const bool reset = sequence.reset(step);
     fetch(step - 1);
     cluster_wait();
 

@@ -8,19 +8,31 @@ namespace recurra::gpu {
 constexpr int kWarp = 32;
 // Such a block's threads have 128 registers each. No larger cluster is portable.
 constexpr int kMostThreads = 512, kMostBlocks = 8;
+// A kernel must ask for more shared memory than this.
+constexpr int kPlainSharedBytes = 48 << 10;
 
 struct Limits {
   int threads, blocks, shared_bytes;  // `blocks` is of a cluster; 0 if there are none
+  int processors;
 };
+
+// Which blocks are certain to run at the same time.
+enum class Together { kNone, kCluster, kGrid };
 
 struct Grid {
   int x, y, z, threads;
   Index shared_bytes;
-  bool clustered = false;
+  Together together = Together::kNone;  // a cluster is the whole x axis
 };
 
 // A chunk is 16 bytes of one gate's weights. Four of each gate fill half of a thread's registers.
 constexpr int kChunkBytes = 16, kHeldChunks = 4;
+
+template <class T>
+struct alignas(kChunkBytes) Four {
+  T at[4];
+};
+using Words = Four<std::uint32_t>;
 
 // A block owns `units` units. Each has `lanes` neighbouring threads, which divide the depth of its
 // products into `chunks` apiece. Those beyond kHeldChunks lie in shared memory.

@@ -32,6 +32,7 @@ struct Job {
   void* output = nullptr;                       // (N, D * H)
   void* entered = nullptr;                      // (D, N, H): the h that entered each step
   float* reserve = nullptr;                     // (D, N, (saved + 1) * H)
+  std::uint32_t* exchange = nullptr;            // a workspace of `exchange_words`
 };
 
 // The device is the calling thread's current one in torch.
@@ -40,12 +41,19 @@ struct Queue {
   std::uintptr_t stream;
 };
 
-enum class Kernel { kCellForward, kCellBackward, kClusterForward, kClusterBackward };
+// In the order of STRATEGIES in recurra/_core/cuda_extension.py.
+enum class Strategy { kCell, kMmaCluster, kMmaGrid, kCluster };
+
+struct Kernel {
+  Strategy strategy;
+  bool backward;
+};
 
 // These throw std::runtime_error for any CUDA error.
 void launch(Kernel kernel, const Job& job, Queue queue);
 // Whether the device can run this kernel for the job's cell, dtype and width.
 bool fits(Kernel kernel, const Job& job, int device);
+Index exchange_words(Kernel kernel, const Job& job, int device);
 
 // DLPack's number for the memory that the kernels read.
 extern const int kDeviceType;

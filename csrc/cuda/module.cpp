@@ -94,6 +94,11 @@ class Call {
   bool bias_;
 };
 
+Strategy strategy_at(int index) {
+  require(index >= 0 && index <= static_cast<int>(Strategy::kCluster));
+  return static_cast<Strategy>(index);
+}
+
 void run(Kernel kernel, const std::vector<Job>& jobs, Queue queue) {
   const py::gil_scoped_release release;  // a launch waits if the queue is full
   for (const Job& job : jobs) launch(kernel, job, queue);
@@ -178,16 +183,18 @@ py::object step(py::handle config, py::handle input, py::handle h0, py::handle c
     job.input = job.output ? job.output : job.h_out;
     job.input_stride = job.input_size = width;
   }
-  run(Kernel::kCellForward, jobs, {x.device, stream});
+  run({Strategy::kCell, false}, jobs, {x.device, stream});
   return py::make_tuple(given.single_step ? py::none() : outputs.back(), h, c);
 } catch (const Declined&) {
   return py::none();
 }
 
-// For one time-major layer, a cluster's pass or, if `cell`, a step's backward pass. `buffers` is
+// For one time-major layer, a pass through time or the cell kernel's backward pass. `buffers` is
 // that of _recurrence/cuda.py, whose offsets are trusted.
-bool walk(py::handle config, bool cell, bool backward, Index steps, Index batch, Index tokens,
+bool walk(py::handle config, int strategy, bool backward, Index steps, Index batch, Index tokens,
           py::handle weights, py::handle buffers, std::uintptr_t stream) try {
+  const Kernel kernel{strategy_at(strategy), backward};
+  const bool cell = kernel.strategy == Strategy::kCell;
   Fields given(buffers, 12);
   const py::handle x_gates = given.object();
   const Tensor like = read_floats(x_gates);
@@ -215,11 +222,14 @@ bool walk(py::handle config, bool cell, bool backward, Index steps, Index batch,
   Fields own(weights, call.weights_per_layer());
   call.read_weights(own);
   require(job.offsets ? job.lengths != nullptr : tokens == steps * batch);
-  require(!backward || job.reserve);
+  require(!backward || (job.reserve && job.h_gates));
   require(!cell || (backward && steps == 1 && !job.lengths));
-  const Kernel kernel = cell       ? Kernel::kCellBackward
-                        : backward ? Kernel::kClusterBackward
-                                   : Kernel::kClusterForward;
+  py::object exchange;  // torch's allocator reuses it only on this stream, after the kernel
+  if (const Index words = exchange_words(kernel, job, like.device)) {
+    const Shape shape{words * 4 / size_of(job.dtype)};
+    exchange = new_empty(x_gates, shape);
+    job.exchange = reinterpret_cast<std::uint32_t*>(call.shaped(exchange, shape, true));
+  }
   run(kernel, {job}, {like.device, stream});
   return true;
 } catch (const Declined&) {
@@ -227,7 +237,7 @@ bool walk(py::handle config, bool cell, bool backward, Index steps, Index batch,
 }
 
 // Whether both passes can run on the device, with numbers of this many bytes.
-bool covers(py::handle config, int itemsize, int device) try {
+bool covers(py::handle config, int strategy, int itemsize, int device) try {
   const RNNConfig given = read_config(config);
   Call call(given,
             itemsize == 8   ? Dtype::kFloat64
@@ -235,9 +245,8 @@ bool covers(py::handle config, int itemsize, int device) try {
                             : Dtype::kBfloat16,
             device);
   call.set_sizes(1, 1, 1);
-  if (given.single_step) return fits(Kernel::kCellForward, call.job, device);
-  return fits(Kernel::kClusterForward, call.job, device) &&
-         fits(Kernel::kClusterBackward, call.job, device);
+  return fits({strategy_at(strategy), false}, call.job, device) &&
+         fits({strategy_at(strategy), true}, call.job, device);
 } catch (const Declined&) {
   return false;
 }

@@ -13,7 +13,7 @@ namespace recurra::gpu {
 template <class V>
 using Lane = V;
 
-RECURRA_INLINE float sigmoid(float x) { return reciprocal(1 + expf(-x)); }
+RECURRA_INLINE float sigmoid(float x) { return reciprocal(1 + power_of_two(x * -1.442695041f)); }
 RECURRA_INLINE float tanh(float x) { return tanhf(x); }
 // These keep NaN.
 RECURRA_INLINE float clamp(float x, float low, float high) {
@@ -21,26 +21,30 @@ RECURRA_INLINE float clamp(float x, float low, float high) {
 }
 RECURRA_INLINE float where_positive(float test, float value) { return test <= 0 ? 0 : value; }
 
-// Each turns the bits that are stored into a float, and back to the nearest.
+// Each turns the bits that are stored into a float, and back to the nearest. `as_operand`
+// rounds them to what the tensor cores read.
 struct Single {
   using Bits = std::uint32_t;
+  static constexpr Dtype kDtype = Dtype::kFloat32;
+  static RECURRA_INLINE Bits as_operand(Bits bits) { return to_tf32(from_bits(bits)); }
   static RECURRA_INLINE float widen(Bits bits) { return from_bits(bits); }
   static RECURRA_INLINE Bits narrow(float x) { return to_bits(x); }
 };
 
 struct Half {
   using Bits = std::uint16_t;
+  static constexpr Dtype kDtype = Dtype::kFloat16;
+  static RECURRA_INLINE Bits as_operand(Bits bits) { return bits; }
   static RECURRA_INLINE float widen(Bits bits) { return from_half(bits); }
   static RECURRA_INLINE Bits narrow(float x) { return to_half(x); }
 };
 
 struct Bfloat {
   using Bits = std::uint16_t;
+  static constexpr Dtype kDtype = Dtype::kBfloat16;
+  static RECURRA_INLINE Bits as_operand(Bits bits) { return bits; }
   static RECURRA_INLINE float widen(Bits bits) { return from_bits(std::uint32_t{bits} << 16); }
-  static RECURRA_INLINE Bits narrow(float x) {
-    const std::uint32_t bits = to_bits(x);
-    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  }
+  static RECURRA_INLINE Bits narrow(float x) { return to_bfloat(x); }
 };
 
 template <class S>

@@ -1,6 +1,7 @@
-// What both kernels read and write for one unit of one token.
+// What the kernels read and write for one unit of one token.
 #pragma once
 
+#include "cuda/mma_tiling.h"
 #include "cuda/scalar.h"
 #include "recurrence/cells.h"
 
@@ -10,6 +11,7 @@ struct Arguments {
   Job job;
   Variant<float> variant;
   Division division;
+  mma::Tiling tiling;
 };
 
 // `slot` is the token's row in a tensor that is (D, N, ...).

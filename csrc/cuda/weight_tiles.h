@@ -5,11 +5,6 @@
 
 namespace recurra::gpu {
 
-template <class T>
-struct alignas(kChunkBytes) Four {
-  T at[4];
-};
-
 // Forward, each gate has its own sum over h. Backward, there is one sum over all gates' gradients.
 //
 // A word has one weight, or two of 16 bits. The four weights in the same place of a chunk's words
@@ -76,7 +71,6 @@ class WeightTiles {
   }
 
  private:
-  using Words = Four<std::uint32_t>;
   static constexpr int kPlaces = 4 / sizeof(typename S::Bits);
 
   RECURRA_INLINE float* exchange(int half) const {

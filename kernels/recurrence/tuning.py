@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from recurra._recurrence.config import RNNConfig, uses_tf32
+from recurra._recurrence.config import RNNConfig, uses_tensor_cores, uses_tf32
 
 from ..common import defaults, plans
 from ..common.cards import bucket
@@ -41,7 +41,7 @@ def persistent_plans(
     """A projection or a norm would need a second exchange in each step."""
     if config.single_step or config.proj_size or config.options.norm:
         return {}
-    cores = dtype.itemsize == 2 or uses_tf32(config, dtype)
+    cores = uses_tensor_cores(config, dtype)
     sizes = (config.cell.gates, config.hidden_size, bucket(batch), config.directions)
     return plans.plans(plans.Work(*sizes, dtype.itemsize, cores), card_of(device))
 

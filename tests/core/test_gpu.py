@@ -34,7 +34,11 @@ WORK = [
 ]
 if torch.cuda.is_available() and cuda_extension.load()[0]:
     WORK.append((Case("GRUCell", 200, 300, batch=7), "cell"))
+    WORK.append((Case("LSTM", 8, 750, 200, 37, bidirectional=True), "mma-grid"))
+    WORK.append((OptionCase("GRU", 8, 130, 30, 19, resets=0.1), "mma-grid"))
     if torch.cuda.get_device_capability() == (9, 0):
+        WORK.append((Case("GRU", 8, 500, 200, 75, bidirectional=True), "mma-cluster"))
+        WORK.append((OptionCase("LSTM", 8, 130, 30, 19, resets=0.1), "mma-cluster"))
         WORK.append((Case("LSTM", 8, 500, 200, 20, bidirectional=True), "cluster"))
         WORK.append((OptionCase("GRU", 8, 130, 30, resets=0.1), "cluster"))
 each_work = pytest.mark.parametrize(("case", "name"), WORK, ids=str, indirect=["case"])

@@ -23,6 +23,7 @@ from support import (
 import recurra
 from recurra._core import cuda_extension, plans, routing
 from recurra._core.caches import forget_plans
+from recurra._recurrence import cuda
 from recurra._tools.oracle import cuda_cases
 from recurra._tools.oracle.recurrence_cases import Case
 
@@ -64,8 +65,9 @@ def emulate(sanitize, *checks, status=0, **environment):
 
 @pytest.mark.parametrize("sanitize", SANITIZERS)
 def test_the_emulated_kernels_match_the_reference(sanitize):
-    checks = ["cells", "layers", "parked"]
+    checks = ["cells", "layers", "parked", "tensor_cores"]
     checks += ["one_step", "inputs", "refusals", "chosen"] * (sanitize != "thread")
+    checks += ["isolation", "tf32_switched_off"] * (sanitize != "thread")
     assert emulate(sanitize, *checks).stdout.split() == checks
 
 
@@ -79,11 +81,18 @@ def test_a_whole_emulated_cluster():
     assert emulate("address,undefined", "full").stdout.split() == ["full"]
 
 
-@pytest.mark.parametrize(("barrier", "check"), [("block", "cells"), ("cluster", "layers")])
-def test_a_removed_barrier_is_caught(barrier, check):
+@pytest.mark.parametrize(
+    ("barrier", "check", "place"),
+    [
+        ("block", "cells", "cell_forward"),
+        ("cluster", "layers", "WeightTiles"),
+        ("mailbox", "tensor_cores", "Slabs"),
+    ],
+)
+def test_a_removed_barrier_is_caught(barrier, check, place):
     report = emulate("thread", check, status=66, EMULATED_FAULT=barrier).stderr
     assert re.search("ThreadSanitizer: (data race|heap-use-after-free)", report)
-    assert ("cell_forward" if barrier == "block" else "WeightTiles") in report
+    assert place in report
 
 
 @built
@@ -95,10 +104,10 @@ def test_no_compiled_kernel_spills(architecture):
         r"Function (\S+):\s+REG:(\d+) STACK:(\d+) .*LOCAL:(\d+)",
         subprocess.check_output(command, text=True),
     )
-    assert len(usage) == 2 * 3 * 4  # cells, dtypes and kernels
+    assert len(usage) == 2 * 3 * 8  # cells, dtypes and kernels
     for name, registers, stack, local in usage:
         assert stack == local == "0", name
-        assert (int(registers) > 16) == (architecture == "sm_90" or "cell_" in name), name
+        assert (int(registers) > 16) == (architecture == "sm_90" or "cluster" not in name), name
 
 
 @built
@@ -108,7 +117,7 @@ def test_without_a_driver_it_loads_silently_and_an_error_is_an_exception():
         from recurra._recurrence.config import RNNConfig
         from recurra._core import cuda_extension
         try:
-            cuda_extension.load()[0].covers(RNNConfig(0, 1, 1), 4, 0)
+            cuda_extension.load()[0].covers(RNNConfig(0, 1, 1), 0, 4, 0)
         except RuntimeError as error:
             print(error)
     """
@@ -132,7 +141,22 @@ def test_on_a_card(case, dtype, monkeypatch):
     monkeypatch.setenv("RECURRA_TUNE", "0")
     if case not in ONE_STEP and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs sm_90")
-    verdict = oracle(case, dtype).judge("cuda", "cuda")
+    with routing.strategy("cell" if case in ONE_STEP else "cluster"):
+        verdict = oracle(case, dtype).judge("cuda", "cuda")
+    assert verdict.passed, verdict
+
+
+@pytest.mark.gpu
+@built
+@pytest.mark.parametrize("name", cuda.ON_TENSOR_CORES)
+@pytest.mark.parametrize("dtype", cuda_cases.DTYPES, ids=str)
+@each_case(cuda_cases.MMA_LAYERS + cuda_cases.LARGE_MMA_LAYERS)
+def test_on_the_tensor_cores_of_a_card(case, dtype, name, monkeypatch):
+    monkeypatch.setenv("RECURRA_TUNE", "0")
+    if name == "mma-cluster" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    with routing.strategy(name):
+        verdict = oracle(case, dtype, True).judge("cuda", "cuda")
     assert verdict.passed, verdict
 
 

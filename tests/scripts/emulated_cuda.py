@@ -23,9 +23,9 @@ import recurra
 from recurra._core import cuda_extension, plans, routing
 from recurra._core.caches import forget_plans
 from recurra._recurrence import cuda
-from recurra._recurrence.config import GRU, LSTM, RNNConfig
-from recurra._tools.oracle.compare import Oracle
-from recurra._tools.oracle.cuda_cases import CELLS, DTYPES, LAYERS, STEPS
+from recurra._recurrence.config import LSTM, RNNConfig
+from recurra._tools.oracle.compare import Oracle, without_tf32
+from recurra._tools.oracle.cuda_cases import CELLS, DTYPES, LAYERS, MMA_LAYERS, STEPS
 from recurra._tools.oracle.recurrence_cases import Case
 
 found = importlib.util.spec_from_file_location("recurra._core._cuda", sys.argv[1])
@@ -36,8 +36,8 @@ torch.use_deterministic_algorithms(True)  # fills `empty` with NaN
 CPU = torch.device("cpu")
 
 
-def accurate(case, dtype=torch.float32):
-    verdict = Oracle.of(case, dtype).judge("cuda")
+def accurate(case, dtype=torch.float32, tf32=False):
+    verdict = Oracle.of(case, dtype, tf32).judge("cuda")
     assert verdict.passed, (case, dtype, verdict)
 
 
@@ -55,12 +55,14 @@ def one_step():
         accurate(STEPS[2])
 
 
+@routing.strategy("cluster")
 def layers():
     for i, case in enumerate(LAYERS):
         accurate(case, DTYPES[i % 3])
     accurate(LAYERS[2])
 
 
+@routing.strategy("cluster")
 def parked():
     """A small card, on which these put weights in shared memory."""
     os.environ["EMULATED_LIMITS"] = "32 3 99000"
@@ -70,12 +72,50 @@ def parked():
     del os.environ["EMULATED_LIMITS"]
 
 
+def tensor_cores():
+    """Without a cluster, three multiprocessors take the last two cases' groups in turns."""
+    for shift, name in enumerate(cuda.ON_TENSOR_CORES):
+        for i, case in enumerate(MMA_LAYERS):
+            os.environ["EMULATED_LIMITS"] = f"512 8 99000 {6 if case.bidirectional else 3}"
+            with routing.strategy(name):
+                accurate(case, DTYPES[(i + shift) % 3], tf32=True)
+    del os.environ["EMULATED_LIMITS"]
+
+
+def isolation():
+    """NaN stays in its sequence, though a product takes eight at once. Nor is padding read."""
+    _, ours, (x, state) = pair(Case("LSTM", 3, 17, batch=3), dtype=torch.bfloat16)
+    for name in cuda.ON_TENSOR_CORES:
+        dirty = x.detach().clone()
+        dirty[:, 1] = dirty[1:, 2] = torch.nan
+        found = []
+        for given in (x, dirty.requires_grad_()):
+            with routing.strategy(name):
+                output = ours(given, state, lengths=[3, 3, 1])[0]
+                found.append([output, *torch.autograd.grad(output.sum(), given)])
+        assert_identical(*([t[:, ::2] for t in own] for own in found))
+        assert all(t[:, 1].isnan().all() for t in found[1])
+
+
+def tf32_switched_off():
+    """Between the passes. The backward pass then leaves the tensor cores."""
+    _, ours, (x, state) = pair(Case("GRU", 3, 2), dtype=torch.float32)
+    extension = cuda_extension.load()[0]
+    with routing.strategy("mma-grid"):
+        total = ours(x, state)[0].sum()
+    expected = torch.autograd.grad(total, x, retain_graph=True)
+    with without_tf32(), mock.patch.object(extension, "walk", None):
+        torch.testing.assert_close(torch.autograd.grad(total, x), expected, rtol=0, atol=2e-3)
+
+
+@routing.strategy("cluster")
 def full():
     """Eight blocks of 512 threads."""
     accurate(Case("LSTM", 2, 256, steps=2, batch=1))
     accurate(Case("LSTM", 2, 512, steps=2, batch=1), torch.bfloat16)
 
 
+@without_tf32()
 def inputs():
     for case in (Case("LSTMCell", 3, 2), Case("GRU", 3, 2), Case("GRU", 3, 2, steps=1)):
         strategy = "cell" if case.is_cell or case.steps == 1 else "cluster"
@@ -100,13 +140,17 @@ def inputs():
 
 
 def refusals():
-    def fits(kind, width, dtype):
-        return not cuda.why_not(RNNConfig(kind, 1, width), 1, dtype, CPU, False)
+    def fitting(width, dtype):
+        return cuda.legal_strategies(RNNConfig(LSTM, 1, width), 1, dtype, CPU)
 
-    assert fits(LSTM, 320, torch.float32) and not fits(LSTM, 512, torch.float32)
-    assert fits(LSTM, 512, torch.float16) and not fits(GRU, 2**20, torch.float16)
+    every = ["mma-cluster", "mma-grid", "cluster"]
+    assert fitting(256, torch.float32) == fitting(512, torch.float16) == every
+    assert fitting(257, torch.float32) == fitting(320, torch.float32) == every[1:]
+    assert fitting(512, torch.float32) == fitting(1024, torch.float16) == ["mma-grid"]
+    assert fitting(513, torch.float32) == fitting(1025, torch.float16) == []
+    assert fitting(2**20, torch.float16) == []
     x = torch.randn(2, 1, 3)
-    with recurra.backend("cuda"):
+    with recurra.backend("cuda"), without_tf32():
         for module, given in [
             (recurra.nn.LSTM(3, 4, proj_size=2), x),
             (recurra.nn.LSTM(3, 4, layer_norm="joint"), x),
@@ -157,6 +201,7 @@ def only_known_plans():
         yield
 
 
+@without_tf32()
 def chosen():
     """They are checked and timed, and the next call takes the plan."""
     for width, (module, best) in enumerate(
@@ -264,6 +309,7 @@ def wrong_cell():
         assert [route.backend for route in plans._routes.values()] == ["stock"]
 
 
+@mock.patch.dict(os.environ, NVIDIA_TF32_OVERRIDE="0")  # export reads torch's older switch
 def any_length():
     """One graph serves every length, and its op finds the kernel for each as it runs."""
     stock, ours, (x, state) = pair(Case("GRU", 3, 2, steps=5, batch=1), dtype=torch.float32)

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-# The first takes one step, of a cell or of a layer, and the second a sequence.
-STRATEGIES = ("cell", "cluster")
+# The first takes one step, of a cell or of a layer, and the others a sequence. The order is that of
+# the fixed rule, and of csrc/cuda/job.h.
+STRATEGIES = ("cell", "mma-cluster", "mma-grid", "cluster")
 
 
 @cache

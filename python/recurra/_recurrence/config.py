@@ -219,3 +219,7 @@ class RNNConfig(NamedTuple):
 
 def uses_tf32(config: RNNConfig, dtype: torch.dtype) -> bool:
     return dtype is torch.float32 and rnn_allows_tf32(config.single_step)
+
+
+def uses_tensor_cores(config: RNNConfig, dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 2 or uses_tf32(config, dtype)

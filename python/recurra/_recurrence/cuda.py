@@ -13,12 +13,14 @@ from torch import Tensor
 from recurra._compat import cuda_device, cuda_stream
 from recurra._core import cuda_extension
 from recurra._core.dtypes import dense
-from recurra._recurrence.config import Masks, Result, RNNConfig
+from recurra._recurrence.config import Masks, Result, RNNConfig, uses_tensor_cores
 from recurra._recurrence.gemm import addmm
 from recurra._recurrence.hoisting import Gradients, Hoisted, Others, State
 
-# Neither uses tensor cores, so beyond this batch they cannot win.
+# Beyond this batch, a kernel without tensor cores cannot win.
 MOST_SEQUENCES = 32
+ON_TENSOR_CORES = ("mma-cluster", "mma-grid")
+_NUMBERS = {name: number for number, name in enumerate(cuda_extension.STRATEGIES)}
 _DECLINED = "recurra's CUDA kernel cannot read the memory of an argument"
 
 
@@ -40,7 +42,8 @@ class _Buffers(NamedTuple):
 
 
 def _current(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    is_other = device.type == "cuda" and device.index != cuda_device()
+    return torch.cuda.device(device) if is_other else nullcontext()
 
 
 def _stream(like: Tensor) -> int:
@@ -48,31 +51,47 @@ def _stream(like: Tensor) -> int:
 
 
 @lru_cache(maxsize=1024)
+def _fitting(config: RNNConfig, itemsize: int, device: torch.device) -> list[str] | str:
+    """The strategies that the card can run for these layers, or why it can run none at all."""
+    if reason := cuda_extension.why_unavailable(device):
+        return reason
+    covers, layer = cuda_extension.load()[0].covers, config.layer(0)
+    try:
+        with _current(device):
+            return [
+                name
+                for name, number in _NUMBERS.items()
+                if (name == "cell") == config.single_step
+                and covers(layer, number, itemsize, device.index or 0)
+            ]
+    except RuntimeError as error:  # such as a driver that is older than the toolkit
+        return str(error)
+
+
+def legal_strategies(
+    config: RNNConfig, batch: int, dtype: torch.dtype, device: torch.device, masked: bool = False
+) -> list[str]:
+    """`masked` is for dropout or zoneout."""
+    fitting = _fitting(config, dtype.itemsize, device)
+    if masked or isinstance(fitting, str):
+        return []
+    tensor_cores, few = uses_tensor_cores(config, dtype), batch <= MOST_SEQUENCES
+    return [name for name in fitting if (tensor_cores if name in ON_TENSOR_CORES else few)]
+
+
 def why_not(
     config: RNNConfig, batch: int, dtype: torch.dtype, device: torch.device, masked: bool
 ) -> str:
-    """Why no kernel takes these layers; empty if one does. `masked` is for dropout or zoneout."""
-    if reason := cuda_extension.why_unavailable(device):
-        return reason
-    if batch > MOST_SEQUENCES:
-        return f"its kernels take at most {MOST_SEQUENCES} sequences"
-    try:
-        with _current(device):
-            covered = cuda_extension.load()[0].covers(
-                config.layer(0), dtype.itemsize, device.index or 0
-            )
-    except RuntimeError as error:  # such as a driver that is older than the toolkit
-        return str(error)
-    if masked or not covered:
-        return (
-            "its kernels take an LSTM or GRU in 16 or 32 bits, without a projection, norm, "
-            "zoneout or recurrent dropout; a sequence needs sm_90 or later, and a width that fits"
-        )
-    return ""
-
-
-def strategy_of(config: RNNConfig) -> str:
-    return cuda_extension.STRATEGIES[not config.single_step]
+    """Why no kernel takes these layers; empty if one does."""
+    if legal_strategies(config, batch, dtype, device, masked):
+        return ""
+    if isinstance(fitting := _fitting(config, dtype.itemsize, device), str):
+        return fitting
+    return (
+        "its kernels take an LSTM or GRU in 16 or 32 bits, without a projection, norm, zoneout or "
+        "recurrent dropout, at a width that fits the card. A single step, or a sequence in float32 "
+        f"without TF32, may have at most {MOST_SEQUENCES} sequences, and the latter needs sm_90"
+    )
 
 
 def is_one_step(config: RNNConfig, input: Tensor, masks: Masks) -> bool:
@@ -82,7 +101,6 @@ def is_one_step(config: RNNConfig, input: Tensor, masks: Masks) -> bool:
     return len(input) == 1 and masks.batch_sizes is None and masks.lengths is None
 
 
-@lru_cache(maxsize=1024)
 def has_cell(
     config: RNNConfig, batch: int, dtype: torch.dtype, device: torch.device, masked: bool
 ) -> bool:
@@ -106,7 +124,7 @@ def try_step(
 
 def _walk(
     layer: Hoisted,
-    cell: bool,
+    strategy: str,
     weights: Sequence[Tensor],
     reserve: Tensor | None,
     backward: bool,
@@ -116,19 +134,13 @@ def _walk(
 ) -> State:
     timeline = (layer.lengths, None) if layer.batch_sizes is None else layer.packed_timeline()
     h, c = (layer.new_state(layer.config.hidden_size) if flag else None for flag in wanted)
-    given = (
-        *tokens,
-        *map(dense, state),
-        h,
-        c,
-        *timeline,
-        dense(layer.masks.reset),
-        dense(reserve),
-    )
-    tensors = (tuple(map(dense, weights)), _Buffers(*given))
+    walk, stream = cuda_extension.load()[0].walk, _stream(layer.x)
+    call = (layer.config, _NUMBERS[strategy], backward, *layer.sizes)
+    given = _Buffers(*tokens, *state, h, c, *timeline, layer.masks.reset, reserve)
     with _current(layer.x.device):
-        if not cuda_extension.load()[0].walk(
-            layer.config, cell, backward, *layer.sizes, *tensors, _stream(layer.x)
+        if not (
+            walk(*call, tuple(weights), given, stream)
+            or walk(*call, tuple(map(dense, weights)), tuple(map(dense, given)), stream)
         ):
             raise RuntimeError(_DECLINED)
     return h, c
@@ -145,12 +157,12 @@ def forward(
     reserve: Tensor | None,
 ) -> Result:
     """Fills `reserve`, if there is one."""
-    if strategy == "cluster":
+    if strategy != "cell":
         layer = Hoisted(config, input, weights, masks)
         output, state = layer.new_output(), (h0, c0)
         tokens = (layer.input_gates(), None, output, None)
         return output, *_walk(
-            layer, False, weights, reserve, False, tokens, state, (True, config.cell.has_c)
+            layer, strategy, weights, reserve, False, tokens, state, (True, config.cell.has_c)
         )
     step, rest = cuda_extension.load()[0].step, (dense(masks.reset), reserve, _stream(input))
     with _current(input.device):
@@ -164,7 +176,7 @@ def forward(
 
 def _loop_backward(
     layer: Hoisted,
-    cell: bool,
+    strategy: str,
     weights: Sequence[Tensor],
     reserve: Tensor,
     grads: Gradients,
@@ -172,8 +184,8 @@ def _loop_backward(
     needs: State,
 ) -> tuple[State, Others]:
     tokens = (grads.x_gates, grads.h_gates, grads.output, grads.entered)
-    dh, dc = _walk(layer, cell, weights, reserve, True, tokens, state, needs)
-    if cell and dh is not None:
+    dh, dc = _walk(layer, strategy, weights, reserve, True, tokens, state, needs)
+    if strategy == "cell" and dh is not None:
         config, reset = layer.config, layer.masks.reset
         by_direction = [dh] if config.single_step else dh.unbind()
         for d, own in enumerate(by_direction):
@@ -194,6 +206,6 @@ def backward(
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
     """From the gradients of (output, h_n, c_n), the needed ones of (input, h0, c0, *weights)."""
-    layer, cell = Hoisted(config, input, weights, masks), strategy == "cell"
-    loop = partial(_loop_backward, layer, cell, weights, reserve)
+    layer = Hoisted(config, input, weights, masks)
+    loop = partial(_loop_backward, layer, strategy, weights, reserve)
     return layer.backward(loop, reserve, incoming, needs)

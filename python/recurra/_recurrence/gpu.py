@@ -22,6 +22,7 @@ from recurra._recurrence.config import (
     Masks,
     RNNConfig,
     grouped,
+    uses_tensor_cores,
     uses_tf32,
 )
 from recurra.kernels.common.cards import bucket
@@ -42,8 +43,11 @@ def forward(strategy: str, *arguments: Any) -> Any:
     return _kernels(strategy).forward(strategy, *arguments)
 
 
-def backward(strategy: str, *arguments: Any) -> Any:
-    return _kernels(strategy).backward(strategy, *arguments)
+def backward(strategy: str, config: RNNConfig, input: Tensor, *arguments: Any) -> Any:
+    """All strategies share their reserve. TF32 may have been switched off between the passes."""
+    if strategy in cuda.ON_TENSOR_CORES and not uses_tensor_cores(config, input.dtype):
+        strategy = "stepwise"
+    return _kernels(strategy).backward(strategy, config, input, *arguments)
 
 
 @dataclass(frozen=True)
@@ -58,9 +62,9 @@ class RNNTrial(Trial):
     cudnn: bool
 
     def candidates(self, device: torch.device) -> list[str]:
-        ours: list[str] = kernels.legal_strategies(self.config, self.batch, self.dtype, device)
-        if not cuda.why_not(self.config, self.batch, self.dtype, device, any(self.masks[3:])):
-            ours = [cuda.strategy_of(self.config), *ours]
+        layers = (self.config, self.batch, self.dtype, device)
+        ours = cuda.legal_strategies(*layers, any(self.masks[3:]))
+        ours += kernels.legal_strategies(*layers)
         if self.config.options != PLAIN or any(self.masks[1:]):
             return ours
         return [*ours[:-1], "stock", ours[-1]]  # a launch for each step cannot beat cuDNN

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from recurra._core.caches import planned
 from recurra._core.dtypes import compute_dtype, dense
 from recurra._recurrence.config import NORM_NAMES, Masks, RNNConfig, Weights
-from recurra._recurrence.gemm import mm
+from recurra._recurrence.gemm import addmm, mm
 
 # (h, c), or their gradients; an absent one is None.
 State = tuple[Any, Any]
@@ -46,6 +47,18 @@ def _directions(config: RNNConfig) -> list[Callable[[Sequence[Any]], Any]]:
     return [itemgetter(*(-1 if i is None else i for i in own)) for own in found]
 
 
+@planned
+def _roles(config: RNNConfig) -> list[tuple[str, int]]:
+    """For each of the flat weights, its field of `Weights` and its direction."""
+    positions: Any = range(len(config.weight_shapes()))
+    found = {
+        position: (name, direction)
+        for direction, own in enumerate(config.by_direction(positions))
+        for name, position in own._asdict().items()
+    }
+    return [found[position] for position in positions]
+
+
 class Hoisted:
     """What the two passes of a call have in common."""
 
@@ -70,11 +83,11 @@ class Hoisted:
 
     def packed_timeline(self) -> tuple[Tensor, Tensor]:
         """The lengths, and each step's first token, on the device. A graph cannot capture this."""
-        sizes: Any = self.batch_sizes
-        lengths = torch.searchsorted(-sizes, -torch.arange(self.batch, device="cpu"))
+        sizes = cast(Tensor, self.batch_sizes).numpy()  # torch's ops would take four times as long
+        lengths = np.searchsorted(-sizes, np.arange(0, -self.batch, -1))
         # Each begins at an even place, because Triton compiles again for another alignment.
-        both = torch.cat([lengths, lengths[: self.batch % 2], sizes.cumsum(0) - sizes])
-        both = both.to(self.x.device, non_blocking=True)
+        joined = np.concatenate([lengths, lengths[: self.batch % 2], sizes.cumsum() - sizes])
+        both = torch.from_numpy(joined).to(self.x.device, non_blocking=True)
         return both[: self.batch], both[-self.steps :]
 
     def new(self, *shape: int) -> Tensor:
@@ -139,28 +152,32 @@ class Hoisted:
         if entered is None:
             entered = reserve.narrow(2, config.cell.saved * hidden, state)
 
-        def weight_gradient(name: str, d: int) -> Tensor:
-            if name.startswith("weight_ih"):
-                return self.product(d_x_gates[d].t(), x)
-            if name.startswith("weight_hh"):
-                return self.product(d_h_gates[d].t(), entered[d])
-            if name.startswith("weight_hr"):
-                return self.product(others.d_projected[d].t(), others.unprojected[d])
-            if name.startswith("bias"):
-                return (d_x_gates if name.startswith("bias_ih") else d_h_gates)[d].sum(
-                    0, dtype=dtype
-                )
-            place = next(i for i, own in enumerate(NORM_NAMES) if name.startswith(own))
-            start, size = ((0, 4), (4, 4), (8, 1), (9, 1))[place]
-            sums: Tensor = others.d_norms[d].narrow(1, start * hidden, size * hidden)
-            return sums.sum(0, dtype=self.wide).to(dtype)
-
         d_input = None
+        by_input = d_x_gates.unbind()
+        by_state = by_input if d_h_gates is d_x_gates else d_h_gates.unbind()
         if needs[0]:
-            d_input, *rest = (self.product(d_x_gates[d], w.ih) for d, w in enumerate(self.weights))
-            d_input = (d_input.add_(*rest) if rest else d_input).view(self.shape)
-        d_weights = (
-            weight_gradient(name, int(name.endswith("reverse"))) if needed else None
-            for (name, _), needed in zip(config.weight_shapes(), needs[3:], strict=True)
-        )
-        return [d_input, *d_state, *d_weights]
+            d_input = self.product(by_input[0], self.weights[0].ih)
+            if config.bidirectional:
+                addmm(config, by_input[1], self.weights[1].ih, d_input)
+            d_input = d_input.view(self.shape)
+
+        sums: dict[int, Tensor] = {}  # an LSTM's two biases have the same gradient
+
+        def weight_gradient(name: str, d: int) -> Tensor:
+            if name == "ih":
+                return self.product(by_input[d].t(), x)
+            if name == "hh":
+                return self.product(by_state[d].t(), entered[d])
+            if name == "hr":
+                return self.product(others.d_projected[d].t(), others.unprojected[d])
+            if name in ("bias_ih", "bias_hh"):
+                gates = (by_input if name == "bias_ih" else by_state)[d]
+                if id(gates) in sums:
+                    return sums[id(gates)].clone()
+                return sums.setdefault(id(gates), gates.sum(0, dtype=dtype))
+            start, size = ((0, 4), (4, 4), (8, 1), (9, 1))[NORM_NAMES.index(name)]
+            parts: Tensor = others.d_norms[d].narrow(1, start * hidden, size * hidden)
+            return parts.sum(0, dtype=self.wide).to(dtype)
+
+        wanted = zip(_roles(config), needs[3:], strict=True)
+        return [d_input, *d_state, *[weight_gradient(*role) if n else None for role, n in wanted]]

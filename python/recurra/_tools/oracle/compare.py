@@ -6,7 +6,7 @@ import copy
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from recurra._tools.oracle.results import evaluate
 STOCK_FACTOR = 3
 # On top of that, this many units in the last place of a tensor's largest element.
 FLOOR_ULPS = 4
+TF32_ULP = 2.0**-10
 
 
 class Verdict(NamedTuple):
@@ -33,17 +34,21 @@ class Verdict(NamedTuple):
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
+def _float32_products(precision: str) -> Iterator[None]:
     backends: Any = torch.backends
     switches = (backends.cudnn.rnn, backends.cuda.matmul)
     previous = [switch.fp32_precision for switch in switches]
     try:
         for switch in switches:
-            switch.fp32_precision = "ieee"
+            switch.fp32_precision = precision
         yield
     finally:
         for switch, value in zip(switches, previous, strict=True):
             switch.fp32_precision = value
+
+
+def without_tf32() -> AbstractContextManager[None]:
+    return _float32_products("ieee")
 
 
 def distance(found: Tensor, truth: Tensor) -> float:
@@ -64,13 +69,20 @@ def allowed_error(stock_error: float, truth: Tensor, dtype: torch.dtype, ulp: fl
 class Oracle:
     """The true results of a module on some arguments, and the error that each is allowed.
 
-    Both come from `stock` alone, which runs none of recurra's maths.
+    Both come from `stock` alone, which runs none of recurra's maths. With `tf32`, float32 products
+    may use TF32, and the floor is in its ulps.
     """
 
     def __init__(
-        self, stock: Module, arguments: Any, dtype: torch.dtype, fused: Module | None = None
+        self,
+        stock: Module,
+        arguments: Any,
+        dtype: torch.dtype,
+        fused: Module | None = None,
+        tf32: bool = False,
     ) -> None:
         self.arguments, self.dtype = arguments, dtype
+        self.tf32 = tf32 and dtype == torch.float32
         self.module = recurra.convert(copy.deepcopy(stock)) if fused is None else fused
         # Nothing here is more precise than float64. So in that dtype stock's error is measured in
         # float32 and scaled to the smaller ulp. It counts once more, because the truth has it too.
@@ -83,17 +95,19 @@ class Oracle:
             self.truth = evaluate(stock, arguments, torch.float64)
             theirs = evaluate(stock, arguments, measured)
         self.allowed = {
-            name: allowed_error(scale * distance(theirs[name], truth), truth, dtype)
+            name: allowed_error(
+                scale * distance(theirs[name], truth), truth, dtype, self.tf32 * TF32_ULP
+            )
             for name, truth in self.truth.items()
         }
 
     @classmethod
-    def of(cls, case: Problem, dtype: torch.dtype) -> Oracle:
+    def of(cls, case: Problem, dtype: torch.dtype, tf32: bool = False) -> Oracle:
         stock = case.stock_module(dtype)
-        return cls(stock, case.arguments(dtype), dtype, case.fused_module(stock))
+        return cls(stock, case.arguments(dtype), dtype, case.fused_module(stock), tf32)
 
     def judge(self, backend: str, device: str = "cpu") -> Verdict:
-        with recurra.backend(backend), without_tf32():
+        with recurra.backend(backend), _float32_products("tf32" if self.tf32 else "ieee"):
             found = evaluate(self.module, self.arguments, self.dtype, device)
         verdicts = []
         for name, truth in self.truth.items():

@@ -33,10 +33,21 @@ LAYERS = (
     ),
     OptionCase("GRU", 3, 7, num_layers=2, batch_first=True, resets=0.4),
 )
+# For the tensor cores: several blocks, a second group of sequences with an odd number of them, and
+# a group that has no steps.
+MMA_LAYERS = (
+    *LAYERS,
+    Case("LSTM", 3, 37, steps=5, batch=11),
+    OptionCase("GRU", 3, 17, 3, 9, padded_to=(0,) * 8 + (3,)),
+)
 # Whole blocks and clusters, and weights in shared memory.
 LARGE_CELLS = (Case("LSTMCell", 300, 257, batch=9), Case("GRUCell", 640, 640, batch=1))
 LARGE_STEPS = (Case("LSTM", 300, 257, 1, 9, num_layers=2), Case("GRU", 64, 640, 1, 32))
 LARGE_LAYERS = (Case("LSTM", 8, 256, 40, 8, bidirectional=True), Case("GRU", 8, 301, 30, 2))
+LARGE_MMA_LAYERS = (
+    Case("LSTM", 8, 256, 40, 8, bidirectional=True),
+    Case("GRU", 8, 201, bidirectional=True, lengths=tuple(1 + i % 23 for i in range(77))),
+)
 
 
 def cases_for(device: torch.device) -> Sequence[Case]:
