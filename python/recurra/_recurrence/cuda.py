@@ -136,7 +136,7 @@ def _walk(
     h, c = (layer.new_state(layer.config.hidden_size) if flag else None for flag in wanted)
     walk, stream = cuda_extension.load()[0].walk, _stream(layer.x)
     call = (layer.config, _NUMBERS[strategy], backward, *layer.sizes)
-    given = _Buffers(*tokens, *state, h, c, *timeline, layer.masks.reset, reserve)
+    given = _Buffers._make((*tokens, *state, h, c, *timeline, layer.masks.reset, reserve))
     with _current(layer.x.device):
         if not (
             walk(*call, tuple(weights), given, stream)
