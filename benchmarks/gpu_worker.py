@@ -182,6 +182,7 @@ def exercise() -> None:
         DecoderCase("luong"),
         AttentionCase("additive"),
         AttentionCase("dot"),
+        AttentionCase("dot", heads=4, group=2, offsets=(3, -1), causal=True),
         MixCase(norm="token"),
     ]
     for case, name in work[1:2] if REHEARSAL else [*work, *((case, "") for case in others)]:

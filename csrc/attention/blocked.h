@@ -65,7 +65,7 @@ struct KeySums {
     if (bias) bias[k] = 0;
   }
 
-  // Writes the total of `count` parts, added in order.
+  // These write the total of `count` parts, added in order.
   static void store(const AttentionBackward& p, const Head<T>& head, Range range,
                     const KeySums* parts, Index count) {
     const auto store_total = [&](Plane to, Rows<T> KeySums::* rows, Index width) {
@@ -77,6 +77,10 @@ struct KeySums {
     };
     store_total(head.of(p.grad_key), &KeySums::keys, p.width);
     store_total(head.of(p.grad_value), &KeySums::values, p.value_width);
+  }
+
+  static void store_bias(const AttentionBackward& p, const Head<T>& head, Range range,
+                         const KeySums* parts, Index count) {
     T* row = reinterpret_cast<T*>(head.of(p.grad_key_bias).first.data);
     for (Index k = range.begin; row && k < range.end; ++k) {
       double total = 0;

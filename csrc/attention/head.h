@@ -38,7 +38,7 @@ class Head {
   Range window(Index q) const {
     const Attention& p = problem;
     if (p.window < 0) return {0, p.keys};
-    Index low = q + p.offset, high = low;
+    Index low = q + offset, high = low;
     if (centers) {
       // A NaN centre is given keys, so that it shows in the result.
       const double at = center(q), bounded = at == at ? std::fmin(std::fmax(at, -1e15), 1e15) : 0;
@@ -52,7 +52,7 @@ class Head {
   Range reach(Index q) const {
     const Attention& p = problem;
     const Index length = p.lengths ? p.lengths[index / p.heads] : p.keys;
-    return overlap(window(q), {0, p.causal ? smaller(length, q + p.offset + 1) : length});
+    return overlap(window(q), {0, p.causal ? smaller(length, q + offset + 1) : length});
   }
 
   // Fills `offsets`, from the first of `keys` on, with a query's bias, or kExcluded under the mask.
@@ -96,6 +96,8 @@ class Head {
 
   const Attention& problem;
   const Index index;
+  const Index offset =
+      problem.offset + (problem.offsets ? problem.offsets[index / problem.heads] : 0);
   const Plane query = of(problem.query), key = of(problem.key), value = of(problem.value);
   const Plane mask = of(problem.mask), bias = of(problem.bias), centers = of(problem.centers);
 

@@ -24,11 +24,12 @@ struct Heads {
   char* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
   Index strides[4] = {0, 0, 0, 0};  // in elements
+  Index group = 1;                  // how many consecutive query heads share one of these
 
   explicit operator bool() const { return data != nullptr; }
   Plane at(Index batch, Index head) const {
     if (!data) return {};
-    const Index offset = batch * strides[0] + head * strides[1];
+    const Index offset = batch * strides[0] + (group == 1 ? head : head / group) * strides[1];
     return {{data + offset * size_of(dtype), dtype, strides[3]}, strides[2]};
   }
 };
@@ -49,8 +50,9 @@ struct Attention {
   const Index* lengths = nullptr;  // for each sequence, at most `keys`
   double scale = 1;
   bool causal = false;
-  Index window = -1;  // negative for none
-  Index offset = 0;   // the position of the first query
+  Index window = -1;               // negative for none
+  Index offset = 0;                // the position of the first query
+  const Index* offsets = nullptr;  // what each sequence adds to that
   double dropout = 0;
   std::uint32_t seed[2] = {0, 0};
   // Contiguous in the compute dtype, or null: for each query its statistics, then `kept` scores
@@ -58,10 +60,11 @@ struct Attention {
   void* reserve = nullptr;
   Index kept = 0;
 
+  Index group() const { return key.group; }
   Index band() const { return window < 0 ? keys : smaller(keys, 2 * window + 1); }
   // Both passes must agree on this, whatever their instruction sets and threads.
   bool is_short() const {
-    const bool plain = !weight && window < 0 && dropout == 0 && queries > 1;
+    const bool plain = !weight && window < 0 && dropout == 0 && queries > 1 && group() == 1;
     return plain && larger(queries, keys) <= kShortLength &&
            larger(width, value_width) <= kShortWidth && batch * heads >= kFewestShortHeads;
   }

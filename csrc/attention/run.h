@@ -66,19 +66,23 @@ template <class Score, class T>
 void blocked_backward(const AttentionBackward& p, const AttentionPlan& plan, Rows<T> grad_weight) {
   Scratch scratch;
   auto* workers = scratch.make_each<BlockedBackward<Score, T>>(plan.workers, p);
-  const bool whole = plan.parts == 1;
+  const Index terms = plan.parts * p.group();  // of a key's gradient
+  const bool whole = terms == 1;
   auto* sums = scratch.make_each<KeySums<T>>(whole ? plan.workers : plan.tasks, p);
   take_tasks(plan.tasks, plan.workers, [&](Index worker, Index task) {
     const Head<T> head(p, task / plan.parts);
     const KeySums<T>& own = sums[whole ? worker : task];
     workers[worker].run(head, queries_of(p, plan, task), own, grad_weight.at(task).data);
-    if (whole) KeySums<T>::store(p, head, {0, p.keys}, &own, 1);
+    if (!whole) return;
+    KeySums<T>::store(p, head, {0, p.keys}, &own, 1);
+    KeySums<T>::store_bias(p, head, {0, p.keys}, &own, 1);
   });
   if (whole) return;
   take_tasks(plan.tasks, plan.workers, [&](Index, Index task) {
-    const Index head = task / plan.parts;
+    const Index head = task / plan.parts, first = task - task % terms;
+    KeySums<T>::store(p, {p, head}, share(p.keys, task % terms, terms), sums + first, terms);
     const Range keys = share(p.keys, task % plan.parts, plan.parts);
-    KeySums<T>::store(p, {p, head}, keys, sums + head * plan.parts, plan.parts);
+    KeySums<T>::store_bias(p, {p, head}, keys, sums + head * plan.parts, plan.parts);
   });
 }
 
@@ -110,7 +114,7 @@ void attention_backward(const AttentionBackward& p) {
     grad_weight = take_rows<T>(scratch, plan.tasks, p.width);
     zero_row(grad_weight.data, plan.tasks * grad_weight.stride);
   }
-  if (is_single_query(p)) {
+  if (is_single_query(p) && p.group() == 1) {
     auto* workers = scratch.make_each<SingleQuery<T>>(plan.workers, p);
     take_tasks(plan.tasks, plan.workers, [&](Index worker, Index task) {
       workers[worker].backward({p, task}, p, grad_weight.at(task).data);

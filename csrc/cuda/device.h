@@ -48,11 +48,11 @@ RECURRA_INLINE void block_barrier() { __syncthreads(); }
 // The warp's sums += a b, with the fragments of mma.m16n8k16, or of m16n8k8 in TF32.
 RECURRA_INLINE void add_product(Dtype dtype, const Words& a, std::uint32_t b0, std::uint32_t b1,
                                 Four<float>& sums) {
-#define RECURRA_MMA(shape, type)                                               \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                  \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
-      : "+f"(sums.at[0]), "+f"(sums.at[1]), "+f"(sums.at[2]), "+f"(sums.at[3]) \
-      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
+#define RECURRA_MMA(shape, type)                                                        \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                  \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
+               : "+f"(sums.at[0]), "+f"(sums.at[1]), "+f"(sums.at[2]), "+f"(sums.at[3]) \
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
   if (dtype == Dtype::kFloat32) RECURRA_MMA("m16n8k8", "tf32");
   if (dtype == Dtype::kFloat16) RECURRA_MMA("m16n8k16", "f16");
   if (dtype == Dtype::kBfloat16) RECURRA_MMA("m16n8k16", "bf16");
@@ -115,6 +115,8 @@ RECURRA_INLINE void expect_bytes(Mailbox* own, int bytes) {
                : "memory");
 }
 
+// It acquires at the block's scope. The cluster's would only add an invalidation of the level-1
+// cache, which holds no shared memory.
 RECURRA_INLINE void await_phase(Mailbox* own, int parity) {
   asm volatile(
       "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
@@ -243,8 +245,13 @@ bool can_run(void (*kernel)(Argument), const Grid& grid, int device) {
   check(cudaFuncGetAttributes(&attributes, kernel));  // fails if there is no code for this card
   int clusters = 1;
   if (grid.together == Together::kCluster) {
-    check(cudaOccupancyMaxActiveClusters(&clusters, kernel,
-                                         Launch(kernel, grid, {device, 0}).config()));
+    const cudaError_t error = cudaOccupancyMaxActiveClusters(
+        &clusters, kernel, Launch(kernel, grid, {device, 0}).config());
+    if (error == cudaErrorInvalidClusterSize) {
+      cudaGetLastError();
+      return false;
+    }
+    check(error);
   }
   return clusters > 0;
 }

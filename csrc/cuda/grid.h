@@ -8,6 +8,8 @@ namespace recurra::gpu {
 constexpr int kWarp = 32;
 // Such a block's threads have 128 registers each. No larger cluster is portable.
 constexpr int kMostThreads = 512, kMostBlocks = 8;
+// Of a grid's second axis.
+constexpr int kMostGridRows = 65535;
 // A kernel must ask for more shared memory than this.
 constexpr int kPlainSharedBytes = 48 << 10;
 

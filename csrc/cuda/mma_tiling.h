@@ -40,10 +40,11 @@ inline Tiling tile(const Job& job, bool backward, bool clustered, Limits limits)
   const int units = clustered ? kClusterUnits : kGridUnits, size = size_of(job.dtype);
   const int splits = kClusterUnits / units;  // warps that share the depth of a forward product
   Tiling t;
-  t.blocks = ceil_div(job.hidden, units);
+  // `st.async` is undefined in a cluster of one block.
+  t.blocks = larger(ceil_div(job.hidden, units), clustered ? 2 : 1);
   t.slabs = round_up(ceil_div(Index{t.blocks} * units * size, splits * kSlabBytes), kSlabsAtOnce);
   t.tiles = ceil_div(ceil_div(Index{t.blocks} * units, kTileUnits), kWarps);
-  t.groups = ceil_div(job.batch, kRows);
+  t.groups = smaller(ceil_div(job.batch, kRows), kMostGridRows);
   // Without a cluster, all the blocks must run at once.
   if (!clustered) t.groups = smaller(t.groups, limits.processors / (t.blocks * job.directions));
   if (job.tokens > UINT32_MAX) return {};

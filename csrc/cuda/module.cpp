@@ -12,8 +12,8 @@ namespace py = pybind11;
 namespace recurra::gpu {
 namespace {
 
-// A grid's second axis is limited to this.
-constexpr Index kMostSequences = 65535;
+// The kernels count sequences in 32 bits.
+constexpr Index kMostSequences = 1 << 30;
 
 class Call {
  public:

@@ -14,12 +14,14 @@ namespace py = pybind11;
 namespace recurra {
 namespace {
 
+constexpr Index kMost = Index{1} << 40;  // keeps positions far from overflow
+
 struct Operands {
   Tensor query, key, value;
 };
 
 Operands read_operands(const py::tuple& tensors) {
-  require(tensors.size() == 9);
+  require(tensors.size() == 10);
   return {read_floats(tensors[0]), read_floats(tensors[1]), read_floats(tensors[2])};
 }
 
@@ -48,11 +50,10 @@ class AttentionCall {
   AttentionCall(const AttentionOptions& options, const Operands& operands, const py::tuple& tensors,
                 Attention& problem)
       : p_(problem) {
-    require(tensors.size() == 9);
+    require(tensors.size() == 10);
     const auto at = [&](int index) -> py::handle { return PyTuple_GET_ITEM(tensors.ptr(), index); };
     Attention& p = problem;
     std::tie(p.scale, p.causal, p.window, p.offset, p.dropout, need_weights) = options;
-    constexpr Index kMost = Index{1} << 40;  // keeps positions far from overflow
     require(std::isfinite(p.scale) && p.window <= kMost && p.offset >= 0 && p.offset <= kMost);
     require(p.dropout >= 0 && p.dropout <= 1);
 
@@ -68,8 +69,10 @@ class AttentionCall {
     p.keys = value.shape[rank - 2];
     p.value_width = value.shape[rank - 1];
     p.query = exactly(query, p.queries, p.width, p.dtype);
-    p.value = exactly(value, p.keys, p.value_width, p.dtype);
-    p.key = exactly(key, p.keys, p.width, p.dtype);
+    const Index key_heads = has_heads_ ? value.shape[1] : 1;
+    require(p.heads % key_heads == 0);
+    p.value = exactly(value, p.keys, p.value_width, p.dtype, p.heads / key_heads);
+    p.key = exactly(key, p.keys, p.width, p.dtype, p.value.group);
 
     if (!at(3).is_none()) p.weight = per_head(read_floats(at(3)), p.dtype);
     if (!at(4).is_none()) {
@@ -78,7 +81,8 @@ class AttentionCall {
     }
     if (!at(5).is_none()) p.centers = per_query(read_floats(at(5)));
     if (!at(6).is_none()) p.mask = broadcast(read_flags(at(6)));
-    if (!at(7).is_none()) read_lengths(read_indices(at(7)));
+    if (!at(7).is_none()) p.lengths = per_sequence(at(7), 0, p.keys, lengths_);
+    if (!at(9).is_none()) p.offsets = per_sequence(at(9), -kMost, kMost, offsets_);
     require(!p.centers || p.window > 0);
     if (p.dropout > 0) {
       const Tensor seed = read_indices(at(8));
@@ -89,20 +93,22 @@ class AttentionCall {
 
   AttentionCall(const AttentionCall&) = delete;
 
-  Shape shape(Index rows, Index columns) const {
-    return has_heads_ ? Shape{p_.batch, p_.heads, rows, columns} : Shape{p_.batch, rows, columns};
+  Shape shape(Index rows, Index columns, Index group = 1) const {
+    return has_heads_ ? Shape{p_.batch, p_.heads / group, rows, columns}
+                      : Shape{p_.batch, rows, columns};
   }
 
   Heads incoming(py::handle object, Index columns) const {
     return object.is_none() ? Heads{} : exactly(read_floats(object), p_.queries, columns, p_.dtype);
   }
 
-  Heads result(py::handle object, Index rows, Index columns, Dtype dtype) const {
-    return object.is_none() ? Heads{} : result(read_floats(object), rows, columns, dtype);
+  Heads result(py::handle object, Index rows, Index columns, Dtype dtype, Index group = 1) const {
+    return object.is_none() ? Heads{} : result(read_floats(object), rows, columns, dtype, group);
   }
 
-  Heads result(const Tensor& tensor, Index rows, Index columns, Dtype dtype) const {
-    const Heads heads = exactly(tensor, rows, columns, dtype);
+  Heads result(const Tensor& tensor, Index rows, Index columns, Dtype dtype,
+               Index group = 1) const {
+    const Heads heads = exactly(tensor, rows, columns, dtype, group);
     require(columns == 1 || heads.strides[3] == 1);
     expect_first_write(tensor.data, tensor.shape.count() * size_of(dtype));
     return heads;
@@ -144,9 +150,12 @@ class AttentionCall {
     return {t.data, t.dtype, {s[0], has_heads_ ? s[1] : 0, s[row], s[row + 1]}};
   }
 
-  Heads exactly(const Tensor& tensor, Index rows, Index columns, Dtype dtype) const {
-    require(tensor.dtype == dtype && tensor.shape == shape(rows, columns));
-    return view(tensor, tensor.strides);
+  Heads exactly(const Tensor& tensor, Index rows, Index columns, Dtype dtype,
+                Index group = 1) const {
+    require(tensor.dtype == dtype && tensor.shape == shape(rows, columns, group));
+    Heads heads = view(tensor, tensor.strides);
+    heads.group = group;
+    return heads;
   }
 
   // To the shape of the scores.
@@ -164,18 +173,31 @@ class AttentionCall {
   }
 
   // They are copied, because another thread may edit them while the GIL is released.
-  void read_lengths(const Tensor& tensor) {
+  const Index* per_sequence(py::handle object, Index least, Index most, std::vector<Index>& copy) {
+    const Tensor tensor = read_indices(object);
     require(tensor.shape == Shape{p_.batch});
-    const auto* lengths = reinterpret_cast<const Index*>(tensor.data);
-    lengths_.assign(lengths, lengths + p_.batch);
-    for (Index length : lengths_) require(length >= 0 && length <= p_.keys);
-    p_.lengths = lengths_.data();
+    const auto* given = reinterpret_cast<const Index*>(tensor.data);
+    copy.assign(given, given + p_.batch);
+    for (Index number : copy) require(number >= least && number <= most);
+    return copy.data();
   }
 
   Attention& p_;
   bool has_heads_;
-  std::vector<Index> lengths_;
+  std::vector<Index> lengths_, offsets_;
 };
+
+// `p.context` is set. Gives (context, weights).
+py::object run_forward(const AttentionCall& call, AttentionForward& p, const py::object& context) {
+  const py::object weights =
+      call.need_weights ? new_tensor(p.dtype, call.shape(p.queries, p.keys)) : py::none();
+  p.weights = call.result(weights, p.queries, p.keys, p.dtype);
+  {
+    const py::gil_scoped_release release;
+    selected_kernels().attention_forward(p);
+  }
+  return py::make_tuple(context, weights);
+}
 
 }  // namespace
 
@@ -187,15 +209,8 @@ py::object attention_forward(const AttentionOptions& options, const py::tuple& t
   const py::object context = given_context.is_none()
                                  ? new_tensor(p.dtype, call.shape(p.queries, p.value_width))
                                  : py::reinterpret_borrow<py::object>(given_context);
-  const py::object weights =
-      call.need_weights ? new_tensor(p.dtype, call.shape(p.queries, p.keys)) : py::none();
   p.context = call.result(context, p.queries, p.value_width, p.dtype);
-  p.weights = call.result(weights, p.queries, p.keys, p.dtype);
-  {
-    const py::gil_scoped_release release;
-    selected_kernels().attention_forward(p);
-  }
-  return py::make_tuple(context, weights);
+  return run_forward(call, p, context);
 } catch (const Declined&) {
   return py::none();
 }
@@ -208,21 +223,14 @@ py::object self_attention(const AttentionOptions& options, py::handle projected,
   const py::none no;
   AttentionForward p;
   const AttentionCall call(options, {part(0), part(1), part(2)},
-                           py::make_tuple(no, no, no, no, bias, no, mask, no, no), p);
+                           py::make_tuple(no, no, no, no, bias, no, mask, no, no, no), p);
   const Index width = p.heads * p.width;
   const py::object context =
       new_tensor(p.dtype, gives_batch_first ? Shape{p.batch, p.queries, width}
                                             : Shape{p.queries, p.batch, width});
-  const py::object weights =
-      call.need_weights ? new_tensor(p.dtype, call.shape(p.queries, p.keys)) : py::none();
   const Tensor split = split_heads(read_floats(context), 0, 1, heads, gives_batch_first);
   p.context = call.result(split, p.queries, p.width, p.dtype);
-  p.weights = call.result(weights, p.queries, p.keys, p.dtype);
-  {
-    const py::gil_scoped_release release;
-    selected_kernels().attention_forward(p);
-  }
-  return py::make_tuple(context, weights);
+  return run_forward(call, p, context);
 } catch (const Declined&) {
   return py::none();
 }
@@ -238,8 +246,8 @@ bool attention_backward(const AttentionOptions& options, const py::tuple& tensor
   p.grad_context = call.incoming(incoming[0], p.value_width);
   p.grad_weights = call.incoming(incoming[1], p.keys);
   p.grad_query = call.result(results[0], p.queries, p.width, p.dtype);
-  p.grad_key = call.result(results[1], p.keys, p.width, p.dtype);
-  p.grad_value = call.result(results[2], p.keys, p.value_width, p.dtype);
+  p.grad_key = call.result(results[1], p.keys, p.width, p.dtype, p.group());
+  p.grad_value = call.result(results[2], p.keys, p.value_width, p.dtype, p.group());
   if (!results[3].is_none()) {
     const Tensor tensor = read_floats(results[3]);
     require(p.weight && tensor.shape.rank == 2 && tensor.contiguous());

@@ -10,9 +10,9 @@ namespace recurra {
 // scale, causal, window (negative for none), offset, dropout_p, need_weights
 using AttentionOptions = std::tuple<double, bool, Index, Index, double, bool>;
 
-// `tensors` is (query, key, value, weight, bias, centers, mask, key_lengths, seed); all but the
-// first three may be None. `context` and `reserve` are None or tensors to fill. Returns (context,
-// weights), or None if an argument cannot be taken as it is.
+// `tensors` is (query, key, value, weight, bias, centers, mask, key_lengths, seed, offsets); all
+// but the first three may be None. `context` and `reserve` are None or tensors to fill. Returns
+// (context, weights), or None if an argument cannot be taken as it is.
 pybind11::object attention_forward(const AttentionOptions& options, const pybind11::tuple& tensors,
                                    pybind11::handle context, pybind11::handle reserve);
 

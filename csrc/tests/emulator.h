@@ -250,6 +250,7 @@ inline void await_phase(Mailbox* own, int parity) {
   emulator::spin_until([&] { return (own->load(std::memory_order_acquire) & 1) != parity; });
 }
 inline void send(const Words& x, void* own, Mailbox* mailbox, int block) {
+  if (emulator::self.cluster->grid.x == 1) emulator::fail("st.async needs a second block");
   *in_block(static_cast<Words*>(own), block) = x;
   change_mailbox(in_block(mailbox, block), -4 * kChunkBytes);
 }

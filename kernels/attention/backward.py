@@ -12,6 +12,8 @@ contiguous and in the compute dtype; all but the first begin as zeros:
     moments  (2, heads, Q, splits)   d_query  (heads, splits, Q, D)    d_weight  (heads, splits, D)
     d_key    (heads, K, D)           d_value  (heads, K, V)            d_bias    (heads, Q, K)
     d_key_bias (heads, K), in place of d_bias where the queries share the bias
+
+`heads` counts query heads. Where those share keys, the launcher adds up d_key and d_value.
 """
 
 import triton
@@ -19,7 +21,7 @@ import triton.language as tl
 
 from ..common.operands import add_to, load_tile, multiply, reveal
 from .forward import kept_scores, own_queries, reserve_rows
-from .masks import length_of, look, own_keys, place_of, reach, weigh
+from .masks import length_of, look, offset_of, own_keys, place_of, reach, weigh
 from .scores import add_gradients, row_products, scores
 
 
@@ -100,10 +102,10 @@ def row_sums(
 
 @triton.jit
 def _queries_of(
-    inputs: tl.tuple, sizes: tl.tuple, first_key: tl.tensor, C: tl.constexpr
+    inputs: tl.tuple, sizes: tl.tuple, place: tl.tuple, first_key: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
     """A range that has every query that can reach a tile of keys."""
-    level = first_key - reveal(sizes.offset)  # the query at the first key's position
+    level = first_key - offset_of(inputs, sizes, place)  # the query at the first key's position
     start, stop = tl.zeros_like(level), reveal(sizes.queries)
     if C.WINDOW and inputs.centers is None:
         start = tl.maximum(start, level - reveal(sizes.window))
@@ -117,7 +119,7 @@ def _queries_of(
 def _add_value_gradients(
     grad_context: tl.tuple, tile: tl.tuple, a: tl.tensor, sums: tl.tensor, C: tl.constexpr
 ) -> None:
-    place, queries, live, keys, used = tile
+    place, queries, live, keys, used, _ = tile
     for start in tl.range(0, C.V, C.VALUES, disable_licm=C.FACTORS):
         d = start + tl.arange(0, C.VALUES)[None, :]
         grad = load_tile(grad_context, place, queries[:, None], d, live[:, None] & (d < C.V))
@@ -156,7 +158,7 @@ def gradients(
     # What the compiler would hoist out of these loops does not fit the registers.
     for first_key in tl.range(split * C.KEYS, length, splits * C.KEYS, disable_licm=C.FACTORS):
         keys = first_key + tl.arange(0, C.KEYS)
-        start, stop = _queries_of(inputs, sizes, first_key, C)
+        start, stop = _queries_of(inputs, sizes, place, first_key, C)
         key_bias = tl.zeros((C.KEYS,), C.WIDE)
         for first in tl.range(start, stop, C.QUERIES, disable_licm=C.FACTORS):
             queries = first + tl.arange(0, C.QUERIES)

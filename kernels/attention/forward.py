@@ -143,13 +143,17 @@ def attend(
             )
             if C.V <= C.VALUES:
                 mask = tile.used[:, None] & (columns < C.V)
-                v = load_tile(inputs.value, place, keys[:, None], columns, mask)
+                v = load_tile(inputs.value, tile.key_place, keys[:, None], columns, mask)
                 summed = multiply(a, v, summed * shrink[:, None], C.PRECISION)
             else:
                 for at in range(0, C.V, C.VALUES):
                     d = at + columns
                     v = load_tile(
-                        inputs.value, place, keys[:, None], d, tile.used[:, None] & (d < C.V)
+                        inputs.value,
+                        tile.key_place,
+                        keys[:, None],
+                        d,
+                        tile.used[:, None] & (d < C.V),
                     )
                     # A query's row is unwritten until it has met a key.
                     held = tl.load(sums[:, None] + d, (total != 0)[:, None] & (d < C.V), other=0)

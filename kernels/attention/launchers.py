@@ -24,17 +24,17 @@ _plans = new_table()
 
 
 def usable(inputs: Inputs) -> Inputs:
-    """The kernels read every tensor but the lengths and the seed where it lies."""
-    *floats, mask = (None if tensor is None else readable(tensor) for tensor in inputs[:-2])
+    """The kernels read every tensor but the lengths, seed and offsets where it lies."""
+    *floats, mask = (None if tensor is None else readable(tensor) for tensor in inputs[:7])
     if mask is not None and inputs.query.dtype == torch.float64:
         # Triton 3.6 cannot compile a float64 product that depends on bytes.
         mask = mask if mask.stride(-1) else mask[..., :1]
         mask = mask.to(torch.int32, memory_format=torch.contiguous_format)
-    return Inputs._make((*floats, mask, aligned(inputs.key_lengths), aligned(inputs.seed)))
+    return Inputs._make((*floats, mask, *map(aligned, inputs[7:])))
 
 
 def layouts(inputs: Inputs) -> tuple[Layout | None, ...]:
-    """Of all but the lengths and the seed. Calls that agree in them share their binaries."""
+    """Of the strided inputs. Calls that agree in them share their binaries."""
     plain = Inputs._make(None if tensor is None else readable(tensor) for tensor in inputs)
     return tuple([None if t is None else layout_of(t, aligns) for t, aligns in views(plain)])
 
@@ -129,6 +129,10 @@ def backward(
     if any(needs[:5]):
         run([plan.gradients], None, (*given, reserve, means, *sums))
     d_query, d_key, d_value, d_weight, d_bias, d_key_bias = sums
+    if inputs.is_grouped:
+        d_key, d_value = (
+            t if t is None else t.unflatten(1, (-1, inputs.group)).sum(2) for t in (d_key, d_value)
+        )
     return [
         _laid_out(None if d_query is None else _joined(d_query, 1), query),
         _laid_out(d_key, key),

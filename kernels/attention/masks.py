@@ -5,7 +5,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from recurra._attention.config import FARTHEST
+
 from ..common.operands import load_tile, reveal, widen
+
+_FARTHEST = tl.constexpr(FARTHEST)
 
 
 class Span(NamedTuple):
@@ -14,6 +18,7 @@ class Span(NamedTuple):
     first: Any  # that of its window, where its kept scores begin
     end: Any
     center: Any
+    key_place: Any  # of the keys and values
 
 
 class Tile(NamedTuple):
@@ -24,6 +29,7 @@ class Tile(NamedTuple):
     live: Any  # whether each query attends to any of the keys
     keys: Any
     used: Any  # whether any of the queries attends to each key
+    key_place: Any
 
 
 class Pairs(NamedTuple):
@@ -49,11 +55,21 @@ def length_of(inputs: tl.tuple, sizes: tl.tuple, place: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def offset_of(inputs: tl.tuple, sizes: tl.tuple, place: tl.tuple) -> tl.tensor:
+    """The position of the first query."""
+    offset = reveal(sizes.offset)
+    if inputs.offsets is not None:  # nor at these
+        sequence, _head = place
+        offset += tl.minimum(tl.maximum(tl.load(inputs.offsets + sequence), -_FARTHEST), _FARTHEST)
+    return offset
+
+
+@triton.jit
 def reach(
     inputs: tl.tuple, sizes: tl.tuple, place: tl.tuple, queries: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
     inside = queries < reveal(sizes.queries)
-    position = queries + reveal(sizes.offset)
+    position = queries + offset_of(inputs, sizes, place)
     first, end = tl.zeros_like(position), tl.where(inside, length_of(inputs, sizes, place), 0)
     center = tl.zeros(queries.shape, C.WIDE)
     if C.WINDOW:
@@ -69,7 +85,10 @@ def reach(
         end = tl.minimum(end, position + 1)
     # Tiles are compared with these, and 64 bits would double their registers.
     first = tl.minimum(first, reveal(sizes.keys))
-    return Span(first.to(tl.int32), tl.maximum(end, 0).to(tl.int32), center)
+    sequence, head = place
+    if C.GROUPED:
+        head = (head.to(tl.int32) // reveal(sizes.group).to(tl.int32)).to(tl.int64)
+    return Span(first.to(tl.int32), tl.maximum(end, 0).to(tl.int32), center, (sequence, head))
 
 
 @triton.jit
@@ -116,7 +135,7 @@ def look(
     else:  # the ranges of neighbouring queries leave no gap
         start, stop = _hull(span)
         live, used = span.first < span.end, (keys >= start) & (keys < stop)
-    tile = Tile(place, queries, live, keys, used)
+    tile = Tile(place, queries, live, keys, used, span.key_place)
     return Pairs(allowed, bias, tl.max(live.to(tl.int32), 0) != 0, tile)
 
 

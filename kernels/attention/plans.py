@@ -36,12 +36,13 @@ class Sizes(NamedTuple):
     offset: int
     dropped: int  # of 2^24 draws
     kept: int
+    group: int
     splits: int
 
 
 # Triton 3.6 mistypes a tuple of tuples unless a constant follows them, hence each `end`.
 class Described(NamedTuple):
-    """The fields of `Inputs`; all but the last two are `Strided`."""
+    """The fields of `Inputs`; all but the last three are `Strided`."""
 
     query: Any
     key: Any
@@ -52,6 +53,7 @@ class Described(NamedTuple):
     mask: Any
     key_lengths: Any
     seed: Any
+    offsets: Any
     end: None = None
 
 
@@ -69,7 +71,7 @@ def _strided_slot(position: int, view: Tensor | None, may_align: bool = True) ->
 
 def views(inputs: Inputs) -> list[tuple[Tensor | None, bool]]:
     """The strided inputs as the kernels see them, and whether each may be taken for aligned."""
-    query, key, value, weight, bias, centers, mask, _, _ = inputs
+    query, key, value, weight, bias, centers, mask = inputs[:7]
     weight = None if weight is None else weight.view(1, -1, 1, weight.shape[-1])
     bias, mask = (None if t is None else t.expand(inputs.scores_shape) for t in (bias, mask))
     centers = None if centers is None else centers.unsqueeze(-2)
@@ -87,13 +89,13 @@ class _Pass:
         if max(self.queries, self.keys) > _LONGEST:
             raise RuntimeError(f"query and key may be at most {_LONGEST} long on a GPU")
         described = [_strided_slot(i, *view) for i, view in enumerate(views(inputs))]
-        self.described = Described(*described, slot(_INPUTS - 2), slot(_INPUTS - 1))  # type: ignore[call-arg]
+        self.described = Described(*described, *map(slot, range(len(described), _INPUTS)))  # type: ignore[call-arg]
         self.constants = tuning.constants(config, inputs, kept, backward)
         p = config.dropout_p
         self.scale, self.gain = config.scale, 1 / (1 - p) if p < 1 else 0.0
         self.numbers = (
             *(leading[1] if len(leading) == 2 else 1, self.queries, self.keys),
-            *(max(config.window, 0), config.offset, int(p * 2**24), kept),
+            *(max(config.window, 0), config.offset, int(p * 2**24), kept, inputs.group),
         )
         self.query_tiles = self.heads * -(-self.queries // self.constants.QUERIES)
         self.row_splits = tuning.row_splits(
@@ -174,7 +176,10 @@ class Backward(_Pass):
         self.means_shape = (*query.shape[:-1], self.row_splits)
         # Of the query, key, value, weight and bias, and of a bias that the queries share.
         self.sums = (
-            *((heads, splits, self.queries, width), inputs.key.shape, inputs.value.shape),
+            *(
+                (heads, splits, self.queries, width),
+                *((*query.shape[:-2], *t.shape[-2:]) for t in inputs[1:3]),
+            ),
             *((query.shape[0], heads // query.shape[0], splits, width), inputs.scores_shape),
             (*query.shape[:-2], 1, self.keys),
         )

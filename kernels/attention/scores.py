@@ -36,9 +36,9 @@ def magnitude(
 def choose_form(inputs: tl.tuple, tile: tl.tuple, C: tl.constexpr) -> tl.tensor:
     form = tl.zeros((), tl.int32)
     if C.FACTORS:
-        place, queries, live, keys, used = tile
+        place, queries, live, keys, used, key_place = tile
         size = magnitude(inputs.query, place, queries, live, C.D)
-        size = tl.maximum(size, magnitude(inputs.key, place, keys, used, C.D))
+        size = tl.maximum(size, magnitude(inputs.key, key_place, keys, used, C.D))
         form = tl.where(size > 43, PLAIN, tl.where((size <= 1) & C.PRECISE, SUMMED, FACTORED))
     return form
 
@@ -75,7 +75,7 @@ def _term(q: tl.tensor, k: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
 def _additive(
     inputs: tl.tuple, tile: tl.tuple, total: tl.tensor, FORM: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
-    place, queries, live, keys, used = tile
+    place, queries, live, keys, used, key_place = tile
     DEPTH: tl.constexpr = C.DEPTH // 2 if C.FACTORS and FORM == PLAIN else C.DEPTH
     for start in range(0, C.D, DEPTH):
         # With many queries the width is the outer axis, so that each thread sums its own terms.
@@ -84,11 +84,11 @@ def _additive(
         w = widen(load_tile(inputs.weight, place, 0, d, d < C.D))
         if queries.shape[0] == 1:
             q = load_tile(inputs.query, place, queries[:, None], d, live[:, None] & (d < C.D))
-            k = load_tile(inputs.key, place, keys[:, None], d, used[:, None] & (d < C.D))
+            k = load_tile(inputs.key, key_place, keys[:, None], d, used[:, None] & (d < C.D))
             total += tl.sum(w * _term(widen(q), widen(k), FORM)[0], 1)[None, :]
         else:
             q = load_tile(inputs.query, place, queries[None, :], d, live[None, :] & (d < C.D))
-            k = load_tile(inputs.key, place, keys[None, :], d, used[None, :] & (d < C.D))
+            k = load_tile(inputs.key, key_place, keys[None, :], d, used[None, :] & (d < C.D))
             q, k = _transform(q, FORM, C.PRECISE), _transform(k, FORM, C.PRECISE)
             total += tl.sum(w[:, :, None] * _term(q[:, :, None], k[:, None, :], FORM)[0], 0)
     return total
@@ -104,7 +104,7 @@ def row_products(
     C: tl.constexpr,
 ) -> tl.tensor:
     """Of each query's row of `left` with each key's row of `right`."""
-    place, queries, live, keys, used = tile
+    place, queries, live, keys, used, key_place = tile
     total = tl.zeros((queries.shape[0], keys.shape[0]), C.WIDE)
     # The factor is 1. Knowing the bound, the compiler would unroll a wide product until it spills.
     for start in range(0, tl.num_programs(2) * WIDTH if WIDTH > 2 * CHUNK else WIDTH, CHUNK):
@@ -112,7 +112,9 @@ def row_products(
         a = load_tile(
             left, place, queries[:, None], d[None, :], live[:, None] & (d < WIDTH)[None, :]
         )
-        b = load_tile(right, place, keys[None, :], d[:, None], used[None, :] & (d < WIDTH)[:, None])
+        b = load_tile(
+            right, key_place, keys[None, :], d[:, None], used[None, :] & (d < WIDTH)[:, None]
+        )
         total = multiply(a, b, total, C.PRECISION)
     return total
 
@@ -145,14 +147,14 @@ def _chunk_gradients(
     FORM: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    place, queries, live, keys, used = tile
+    place, queries, live, keys, used, key_place = tile
     dq_at, dk_at, dw_at = sums
     DEPTH: tl.constexpr = C.GRADIENT_DEPTH // 2 if C.FACTORS and FORM == PLAIN else C.GRADIENT_DEPTH
     for start in tl.range(0, C.D, DEPTH, disable_licm=C.FACTORS):
         d = start + tl.arange(0, DEPTH)[None, :]
         of_queries, of_keys = live[:, None] & (d < C.D), used[:, None] & (d < C.D)
         q = load_tile(inputs.query, place, queries[:, None], d, of_queries)
-        k = load_tile(inputs.key, place, keys[:, None], d, of_keys)
+        k = load_tile(inputs.key, key_place, keys[:, None], d, of_keys)
         if inputs.weight is None:
             dq = multiply(ds, k, tl.zeros(q.shape, C.WIDE), C.PRECISION)
             dk = multiply(tl.trans(ds), q, tl.zeros(k.shape, C.WIDE), C.PRECISION)

@@ -37,6 +37,7 @@ class Constants(NamedTuple):
     KEEPS: bool  # whether the reserve may have scores
     WINDOW: bool
     CAUSAL: bool
+    GROUPED: bool  # whether query heads share their keys and values
     SKIPS: bool  # whether a tile within reach may have no pair that attends
     WARPS: int
     STAGES: int
@@ -71,6 +72,7 @@ def constants(config: AttentionConfig, inputs: Inputs, kept: int, backward: bool
         KEEPS=additive or kept > 0,
         WINDOW=config.window >= 0,
         CAUSAL=config.causal,
+        GROUPED=inputs.is_grouped,
         SKIPS=any(t is not None for t in (inputs.mask, inputs.bias, inputs.centers)),
         WARPS=own["warps"],
         STAGES=own["stages"],

@@ -57,10 +57,13 @@ def cases(draw, lengths, widths):
     batch, keys = draw(st.integers(1, 3)), draw(lengths)
     axes = st.none() | st.sampled_from(["k", "bk", "q", "qk", "hqk", "bhqk"])
     window = draw(st.none() | st.integers(0, 12))
+    heads, group = draw(st.sampled_from([(None, 1), (None, 1), (1, 1), (2, 1), (2, 2), (4, 2)]))
     return AttentionCase(
         draw(st.sampled_from(["additive", "dot"])),
         *(draw(st.just(1) | lengths), keys, draw(widths), draw(widths), batch),
-        heads=draw(st.none() | st.integers(1, 2)),
+        heads=heads,
+        group=group,
+        offsets=draw(st.none() | st.tuples(*[st.integers(-4, keys)] * batch)),
         mask=draw(axes),
         bias=draw(axes),
         lengths=draw(st.none() | st.tuples(*[st.integers(0, keys)] * batch)),
@@ -455,6 +458,14 @@ Q, K, V, W = torch.ones(2, 3, 4), torch.ones(2, 5, 4), torch.ones(2, 5, 6), torc
         ({"dropout_p": 1.5}, ValueError, "dropout_p"),
         ({"dropout_p": math.nan}, ValueError, "dropout_p"),
         ({"need_weights": "yes"}, TypeError, "need_weights"),
+        ({"query_offset": 1.0}, TypeError, "query_offset"),
+        ({"query_offset": None}, TypeError, "query_offset"),
+        ({"query_offset": True}, TypeError, "query_offset"),
+        ({"query_offset": 2**41}, ValueError, "query_offset"),
+        ({"query_offset": [1, 2**70]}, ValueError, "query_offset"),
+        ({"query_offset": torch.tensor([0, -(2**63)])}, ValueError, "query_offset"),
+        ({"query_offset": [1]}, RuntimeError, r"query_offset must have shape \[2\]"),
+        ({"query_offset": torch.ones(2)}, RuntimeError, "query_offset must have an integer"),
     ],
 )
 def test_bad_arguments(queries, change, error, message):

@@ -9,10 +9,12 @@ SAMPLE = (
     r"::test_cases\[gpu-LSTM.*proj_size.*joint.*-bfloat16",
     r"::test_cases\[gpu-GRU.*bidirectional.*lengths.*-float32",
     r"::test_cases\[gpu-GRUCell.*-float16",
-    # Attention: both scores, many queries and one.
-    r"::test_cases\[gpu-dot.*causal.*-bfloat16",
+    # Attention: both scores, many queries and one, grouped heads and offsets.
+    r"::test_cases\[gpu-dot(?!.*group).*causal.*-bfloat16",
     r"::test_cases\[gpu-additive.*window=2.*-float32",
     r"::test_cases\[gpu-additive\(queries=1, keys=35.*-float16",
+    r"::test_cases\[gpu-dot.*group=2.*-float16",
+    r"::test_cases\[gpu-additive.*group=3.*-bfloat16",
     # The decoder, and the mix.
     r"::test_cases\[gpu-bahdanau\(\)-bfloat16",
     r"::test_cases\[gpu-luong.*-float32",

@@ -38,15 +38,17 @@ def attend(
     offset: int = 0,
     owner: object = None,
     seed: Tensor | None = None,
+    offsets: Any = None,
 ) -> tuple[Tensor, Any]:
-    """Gives (context, weights). `offset` is the first query's position, and `owner` the calling
-    module. `seed` takes the place of the one that dropout would draw."""
+    """Gives (context, weights). `offset` is the first query's position, to which `offsets` adds
+    a number for each sequence. `owner` is the calling module. `seed` takes the place of the one
+    that dropout would draw."""
     validate.check_query(query)
     if scale is None:
         quiet_tracer()
         scale = max(int(query.shape[-1]), 1) ** -0.5
     config = validate.as_config(scale, causal, window, offset, dropout_p, need_weights)
-    tensors = (query, key, value, weight, bias, centers, mask, key_lengths, seed)
+    tensors = (query, key, value, weight, bias, centers, mask, key_lengths, seed, offsets)
     return dispatch.run(AttentionCall(config), tensors, owner)  # type: ignore[no-any-return]
 
 
@@ -62,7 +64,7 @@ class AttentionCall(Call):
         config, query = self.config, arguments[0]
         if not query.is_cpu or type(query) not in PLAIN_TYPES:
             return None
-        if config.dropout_p and arguments[-1] is None:  # the seed has yet to be drawn
+        if config.dropout_p and arguments[-2] is None:  # the seed has yet to be drawn
             return None
         if query.shape[-2] != 1 and sdpa.could_run(config, arguments) and sdpa.may_win(arguments):
             return None
@@ -126,6 +128,6 @@ class AttentionCall(Call):
             return sdpa.attend(self.config, tensors), None
         if self.config.dropout_p and tensors.seed is None:
             seed = torch.randint(2**31, (2,), device=tensors.query.device)
-            tensors = Inputs(*tensors[:-1], seed)  # type: ignore[call-arg]
+            tensors = Inputs(*tensors[:-2], seed, tensors.offsets)  # type: ignore[call-arg]
         context, weights = self.op(tensors).run(route, tensors)
         return context, weights

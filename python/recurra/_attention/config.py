@@ -1,7 +1,8 @@
 """An attention call, as every backend takes it.
 
 Letters: B sequences, H heads (an axis that may be absent), Q queries, K keys, widths D of the
-queries and keys and V of the values.
+queries and keys and V of the values. The keys and values have H / G heads, each of which a group
+of G consecutive query heads shares.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ from recurra._core.modes import is_known
 
 # A row of the reserve begins with its largest score and the sum of the exponentials.
 STATISTICS = 2
+# A wider window covers every sequence, and a query that is further away lies past every key.
+FARTHEST = 2**40
 # Scores are kept for the backward pass while a query's are at most this many times its own size.
 # So memory stays linear in the lengths, and beyond that the scores are computed again.
 _KEPT_WIDTHS = 4
@@ -27,14 +30,23 @@ _KEPT_WIDTHS = 4
 
 class Inputs(NamedTuple):
     query: Tensor  # (B, H, Q, D)
-    key: Tensor  # (B, H, K, D)
-    value: Tensor  # (B, H, K, V)
+    key: Tensor  # (B, H / G, K, D)
+    value: Tensor  # (B, H / G, K, V)
     weight: Tensor | None = None  # (D) or (H, D); its presence selects the additive score
     bias: Tensor | None = None  # broadcasts to (B, H, Q, K), as `mask` does
     centers: Tensor | None = None  # (B, H, Q), in the compute dtype
     mask: Tensor | None = None
     key_lengths: Tensor | None = None  # (B), int64
     seed: Tensor | None = None  # of the dropout: (2), int64, each below 2^31
+    offsets: Tensor | None = None  # (B), int64: each sequence's, on top of the config's
+
+    @property
+    def is_grouped(self) -> bool:
+        return bool(self.query.dim() == 4 and self.query.shape[1] != self.key.shape[1])
+
+    @property
+    def group(self) -> int:
+        return self.query.shape[1] // self.key.shape[1] if self.is_grouped else 1
 
     @property
     def scores_shape(self) -> tuple[int, ...]:

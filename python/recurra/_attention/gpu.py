@@ -37,11 +37,13 @@ class AttentionTrial(Trial):
 
     config: AttentionConfig
     heads: int  # of all sequences
+    group: int
     width: int
     value_width: int
     single: bool  # there is one query
     layouts: tuple[Layout | None, ...]  # of the inputs up to the mask; None for an absent one
     has_lengths: bool
+    has_offsets: bool
     key_bias: bool  # the queries share a bias that wants a gradient
     wanted: tuple[bool, ...]  # which of the inputs want a gradient
     keeps_products: bool  # a dot score is kept for the backward pass
@@ -76,15 +78,16 @@ class AttentionTrial(Trial):
         return self._inputs(numbers, heads, queries, keys), queries * keys
 
     def _inputs(self, numbers: Numbers, heads: int, queries: int, keys: int) -> Tensors:
-        spread, device = self.width**-0.5, numbers.device
+        spread, device, group = self.width**-0.5, numbers.device, self.group
+        batch = -(-heads // group)
         makers: list[Callable[[], Tensor]] = [
-            lambda: numbers.uniform(heads, 1, queries, self.width),
-            lambda: numbers.uniform(heads, 1, keys, self.width),
-            lambda: numbers.uniform(heads, 1, keys, self.value_width),
+            lambda: numbers.uniform(batch, group, queries, self.width),
+            lambda: numbers.uniform(batch, 1, keys, self.width),
+            lambda: numbers.uniform(batch, 1, keys, self.value_width),
             lambda: numbers.uniform(self.width, low=-spread, high=spread),
             lambda: numbers.uniform(1, 1, 1 if self.key_bias else queries, keys),
-            lambda: numbers.uniform(heads, 1, queries, low=0, high=keys),
-            lambda: numbers.flags(heads, 1, 1, keys, share=0.9),
+            lambda: numbers.uniform(batch, group, queries, low=0, high=keys),
+            lambda: numbers.flags(batch, 1, 1, keys, share=0.9),
         ]
         tensors = [
             layout and laid_out(make(), layout, index < 4).requires_grad_(wanted)
@@ -92,9 +95,10 @@ class AttentionTrial(Trial):
                 zip(makers, self.layouts, (*self.wanted, False), strict=True)
             )
         ]
-        lengths = torch.linspace(keys, keys / 2, heads, device=device).long()
+        lengths = torch.linspace(keys, keys / 2, batch, device=device).long()
         seed = torch.arange(2, device=device) if self.config.dropout_p else None
-        return *tensors, lengths if self.has_lengths else None, seed
+        offsets = torch.arange(batch, device=device) % 3 if self.has_offsets else None
+        return *tensors, lengths if self.has_lengths else None, seed, offsets
 
     def run(self, route: Route, tensors: Tensors) -> Tensors:
         inputs = Inputs(*tensors)
@@ -126,11 +130,13 @@ def autotune(
             dropout_p=0.25 * bool(config.dropout_p),
         ),
         heads=bucket(math.prod(leading)),
+        group=inputs.group,
         width=width,
         value_width=inputs.value.shape[-1],
         single=queries == 1,
         layouts=kernels.layouts(inputs),
         has_lengths=inputs.key_lengths is not None,
+        has_offsets=inputs.offsets is not None,
         key_bias=wanted[4] and inputs.has_key_bias,
         wanted=wanted,
         keeps_products=is_dot and any(wanted) and op.keep_scores,

@@ -17,6 +17,7 @@ from recurra._core.routing import Route
 
 class AttentionOp(Op):
     NAME = "attention"
+    ADDED_TENSORS = 1
     config: AttentionConfig
 
     def __init__(self, config: AttentionConfig, keep_scores: bool) -> None:
@@ -45,7 +46,7 @@ class AttentionOp(Op):
                 grads[index] = tensors[index].new_zeros(tensors[index].shape)
             elif needs[index]:
                 grads[index] = grads[index].sum_to_size(tensors[index].shape).to(tensors[index])
-        return *grads, None, None, None
+        return *grads, None, None, None, None
 
     def try_backward(
         self, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
@@ -54,7 +55,7 @@ class AttentionOp(Op):
             return None
         grads = [new_like(t, t.shape[-1]) if needs[i] else None for i, t in enumerate(tensors[:3])]
         given = (self.config, tuple(tensors), reserve, tuple(incoming), (*grads, None, None, None))
-        return (*grads, *[None] * 6) if cpu.try_backward(*given) else None
+        return (*grads, *[None] * 7) if cpu.try_backward(*given) else None
 
     def try_forward(self, tensors: Tensors, save: bool) -> Any:
         if save or self.config.dropout_p or not tensors[0].is_contiguous():
@@ -66,11 +67,11 @@ class AttentionOp(Op):
         return super().signature((*arguments, self.keep_scores))
 
     def arguments(self, tensors: Tensors) -> Sequence[Any]:
-        return *tensors, *self.config, self.keep_scores
+        return *tensors[:9], *self.config, self.keep_scores, tensors[9]
 
     @classmethod
     def parse(cls, *arguments: Any) -> tuple[Op, Tensors]:
-        config, inputs = AttentionConfig(*arguments[9:15]), Inputs(*arguments[:9])
+        config, inputs = AttentionConfig(*arguments[9:15]), Inputs(*arguments[:9], *arguments[16:])
         validate.check_op_config(config, inputs)
         return cls(config, arguments[15]), inputs
 
@@ -96,6 +97,7 @@ library.register(
     AttentionOp,
     "Tensor query, Tensor key, Tensor value, Tensor? weight, Tensor? bias, Tensor? centers, "
     "Tensor? mask, Tensor? key_lengths, Tensor? seed, float scale, bool causal, int window, "
-    "SymInt offset, float dropout_p, bool need_weights, bool keep_scores",
+    "SymInt offset, float dropout_p, bool need_weights, bool keep_scores, "
+    "Tensor? offsets=None",
     "(Tensor, Tensor, Tensor)",
 )

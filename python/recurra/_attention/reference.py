@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from recurra._attention.config import AttentionConfig, Inputs
+from recurra._attention.config import FARTHEST, AttentionConfig, Inputs
 from recurra._core.dtypes import compute_dtype
 
 _WORD = 0xFFFFFFFF
@@ -18,6 +18,9 @@ def attended(config: AttentionConfig, inputs: Inputs) -> Tensor | None:
     query, conditions = inputs.query, []
     keys = torch.arange(inputs.key.shape[-2], device=query.device)
     queries = torch.arange(query.shape[-2], device=query.device)[:, None] + config.offset
+    if inputs.offsets is not None:
+        offsets = inputs.offsets.clamp(-FARTHEST, FARTHEST)
+        queries = queries + offsets.view(-1, *[1] * (query.dim() - 1))
     if inputs.mask is not None:
         conditions.append(inputs.mask)
     if inputs.bias is not None:
@@ -72,6 +75,8 @@ def forward(config: AttentionConfig, inputs: Inputs) -> tuple[Tensor, Tensor | N
     dtype = inputs.query.dtype
     wide = compute_dtype(dtype)
     query, key, value = (tensor.to(wide) for tensor in inputs[:3])
+    if inputs.is_grouped:
+        key, value = (tensor.repeat_interleave(inputs.group, 1) for tensor in (key, value))
     allowed = attended(config, inputs)
     if allowed is not None:
         query, key, value = without_padding(allowed, query, key, value)

@@ -29,8 +29,8 @@ HAS_BFLOAT16 = has_avx512_bfloat16()
 
 def could_run(config: AttentionConfig, tensors: Sequence[Any]) -> bool:
     """By the options alone. `tensors` are the fields of `Inputs`, and need not be valid."""
-    query, _, _, weight, bias, centers, mask, lengths, seed = tensors
-    if config.need_weights or config.window >= 0 or config.offset != 0:
+    query, _, _, weight, bias, centers, mask, lengths, seed, offsets = tensors
+    if config.need_weights or config.window >= 0 or config.offset != 0 or offsets is not None:
         return False
     if config.scale < 1e-30:  # unless it is positive in float32, torch's causal kernel gives NaN
         return False
@@ -50,10 +50,21 @@ def can_run(config: AttentionConfig, inputs: Inputs) -> bool:
         return False
     if known(query.numel() == 0) or known(keys == 0):
         return False
+    if inputs.is_grouped and not _takes_groups(config, inputs):
+        return False
     if not query.is_cuda:
         return known(keys >= _FEWEST_KEYS)
     fused = query.dtype != torch.float64 and width <= _WIDEST and width % 8 == 0
     return fused and is_safe_on_a_gpu(config, inputs)
+
+
+def _takes_groups(config: AttentionConfig, inputs: Inputs) -> bool:
+    """Only torch's flash kernel does. Its others would copy the keys, and keep every score."""
+    query = inputs.query
+    if not query.is_cuda or query.dtype.itemsize != 2:
+        return False
+    square = not config.causal or modes.is_known(query.shape[-2] <= inputs.key.shape[-2])
+    return square and inputs.mask is None and inputs.bias is None
 
 
 def may_win(tensors: Sequence[Any]) -> bool:
@@ -118,7 +129,14 @@ def attend(config: AttentionConfig, inputs: Inputs) -> Tensor:
         mask = None if mask is None else mask[:, None]
     causal = config.causal and mask is None
     context = scaled_dot_product_attention(
-        query, key, value, mask, config.dropout_p, causal, scale=config.scale
+        query,
+        key,
+        value,
+        mask,
+        config.dropout_p,
+        causal,
+        scale=config.scale,
+        enable_gqa=inputs.is_grouped,
     )
     if inputs.query.dim() == 3:
         context = context.squeeze(1)

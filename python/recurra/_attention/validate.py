@@ -8,13 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._attention.config import AttentionConfig, Inputs
+from recurra._attention.config import FARTHEST, AttentionConfig, Inputs
 from recurra._core import checks
 from recurra._core.dtypes import compute_dtype
 from recurra._core.modes import quiet_tracer
-
-# A wider window covers every sequence, and a later query lies past every key.
-_FARTHEST = 2**40
 
 
 def as_config(
@@ -32,13 +29,28 @@ def as_config(
     checks.check_flag("need_weights", need_weights)
     checks.check_probability("dropout_p", dropout_p)
     checks.check_integer("position", offset, 0)
-    if isinstance(offset, int) and offset > _FARTHEST:
-        raise ValueError(f"position must be at most {_FARTHEST}, got {offset}")
+    if isinstance(offset, int) and offset > FARTHEST:
+        raise ValueError(f"position must be at most {FARTHEST}, got {offset}")
     if window is not None:
         checks.check_integer("window", window, 0)
-    window = -1 if window is None else min(int(window), _FARTHEST)
+    window = -1 if window is None else min(int(window), FARTHEST)
     offset = offset if isinstance(offset, torch.SymInt) else int(offset)
     return AttentionConfig(float(scale), causal, window, offset, float(dropout_p), need_weights)
+
+
+def split_offset(query: Tensor, offset: Any) -> tuple[Any, Any]:
+    """The user's `query_offset` as the config's, which is never negative, and each sequence's."""
+    if isinstance(offset, Tensor) and offset.dim() == 0 and isinstance(query, Tensor):
+        return 0, offset.expand(query.shape[:1])
+    if isinstance(offset, (Tensor, list, tuple)):
+        return 0, offset
+    checks.check_integer("query_offset", offset, -FARTHEST)
+    if isinstance(offset, int) and offset > FARTHEST:
+        raise ValueError(f"query_offset must be at most {FARTHEST}, got {offset}")
+    if offset >= 0:
+        return offset, None
+    check_query(query)
+    return 0, query.new_full(query.shape[:1], offset, dtype=torch.int64)
 
 
 def _mismatch(what: str, **tensors: Tensor) -> RuntimeError:
@@ -62,7 +74,12 @@ def _check_main(query: Tensor, key: Tensor, value: Tensor, weight: Tensor | None
         checks.check_tensor(name, tensor)
         checks.check_like(name, tensor, query, "query")
     if key.dim() != query.dim() or key.shape[:-2] != query.shape[:-2]:
-        raise _mismatch("must have the same batch and heads", query=query, key=key)
+        grouped = key.dim() == query.dim() == 4 and key.shape[0] == query.shape[0]
+        if not (
+            grouped and 0 < key.shape[1] < query.shape[1] and query.shape[1] % key.shape[1] == 0
+        ):
+            rule = "must have the same batch and heads, or key a divisor of query's heads"
+            raise _mismatch(rule, query=query, key=key)
     if key.shape[-1] != query.shape[-1]:
         raise _mismatch("must have the same width", query=query, key=key)
     if value.shape[:-1] != key.shape[:-1]:
@@ -92,9 +109,9 @@ def _check_per_score(name: str, tensor: Tensor, inputs: Inputs, *dtypes: torch.d
 
 
 def check_inputs(config: AttentionConfig, inputs: Inputs) -> None:
-    """All but the query, the lengths and the seed."""
+    """All but the query, the lengths, the seed and the offsets."""
     quiet_tracer()
-    query, key, value, weight, bias, centers, mask, _, _ = inputs
+    query, key, value, weight, bias, centers, mask = inputs[:7]
     _check_main(query, key, value, weight)
     if bias is not None:
         _check_per_score("bias", bias, inputs, query.dtype, compute_dtype(query.dtype))
@@ -112,8 +129,8 @@ def check_inputs(config: AttentionConfig, inputs: Inputs) -> None:
 
 
 def as_inputs(*tensors: Any) -> Inputs:
-    """Checks the lengths, and brings checked tensors to the forms of `Inputs`."""
-    query, key, value, weight, bias, centers, mask, lengths, seed = tensors
+    """Checks the lengths and offsets, and brings checked tensors to the forms of `Inputs`."""
+    query, key, value, weight, bias, centers, mask, lengths, seed, offsets = tensors
     bias = bias if bias is None or bias.dim() else bias.view(1)
     mask = mask if mask is None or mask.dim() else mask.view(1)
     if centers is not None:
@@ -121,7 +138,11 @@ def as_inputs(*tensors: Any) -> Inputs:
     if lengths is not None:
         batch, keys = key.shape[0], key.shape[-2]
         lengths = checks.as_lengths("key_lengths", lengths, batch, keys, query.device)
-    return Inputs(query, key, value, weight, bias, centers, mask, lengths, seed)
+    if offsets is not None:
+        offsets = checks.as_integers(
+            "query_offset", offsets, query.shape[0], -FARTHEST, FARTHEST, query.device
+        )
+    return Inputs(query, key, value, weight, bias, centers, mask, lengths, seed, offsets)
 
 
 def check_op_config(config: AttentionConfig, inputs: Inputs) -> None:

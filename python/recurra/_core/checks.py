@@ -56,25 +56,33 @@ def check_probability(name: str, value: Any) -> None:
 
 
 def as_lengths(name: str, lengths: Any, batch: int, most: int, device: torch.device) -> Tensor:
-    """A tensor or a list of lengths, checked, as int64 on the device.
+    return as_integers(name, lengths, batch, 0, most, device)
+
+
+def as_integers(
+    name: str, given: Any, batch: int, least: int, most: int, device: torch.device
+) -> Tensor:
+    """A tensor or a list with an integer for each sequence, checked, as int64 on the device.
 
     Looking at values on a GPU would stall it, so there the kernels clamp them instead.
     """
-    if isinstance(lengths, Sequence) and not isinstance(lengths, str):
-        for length in lengths:
-            check_integer(name, length, 0)
-        lengths = torch.tensor(lengths, dtype=torch.int64, device="cpu")
-    check_tensor(name, lengths)
-    if lengths.dtype not in _INTEGERS:
-        raise RuntimeError(f"{name} must have an integer dtype, got {lengths.dtype}")
-    if lengths.shape != (batch,):
-        raise RuntimeError(f"{name} must have shape [{batch}], got {list(lengths.shape)}")
-    if lengths.is_cpu and has_values(lengths) and batch:
-        values = lengths.tolist()
-        if min(values) < 0 or max(values) > most:
-            wrong = min(values) if min(values) < 0 else max(values)
-            raise ValueError(f"{name} must lie between 0 and {most}, got {wrong}")
-    return lengths.to(device, torch.int64).contiguous()  # type: ignore[no-any-return]
+    if isinstance(given, Sequence) and not isinstance(given, str):
+        for number in given:
+            check_integer(name, number, least)
+            if number >= 2**63:
+                raise ValueError(f"{name} must lie between {least} and {most}, got {number}")
+        given = torch.tensor(given, dtype=torch.int64, device="cpu")
+    check_tensor(name, given)
+    if given.dtype not in _INTEGERS:
+        raise RuntimeError(f"{name} must have an integer dtype, got {given.dtype}")
+    if given.shape != (batch,):
+        raise RuntimeError(f"{name} must have shape [{batch}], got {list(given.shape)}")
+    if given.is_cpu and has_values(given) and batch:
+        values = given.tolist()
+        if min(values) < least or max(values) > most:
+            wrong = min(values) if min(values) < least else max(values)
+            raise ValueError(f"{name} must lie between {least} and {most}, got {wrong}")
+    return given.to(device, torch.int64).contiguous()  # type: ignore[no-any-return]
 
 
 def check_exactly(

@@ -144,6 +144,8 @@ def _backward(
     op, tensors = _parse(kind, True, arguments)
     op.check_storage(tensors)
     can = [tensor is not None and tensor.is_floating_point() for tensor in tensors]
+    if len(needs) + op.ADDED_TENSORS == len(can):
+        needs = [*needs, *[False] * op.ADDED_TENSORS]
     if len(needs) != len(can) or any(map(bool.__gt__, needs, can)):
         raise ValueError(f"needs must have a flag for each of {', '.join(op.names())} given")
     route = autograd.writer_of(reserve)
@@ -184,4 +186,6 @@ def _backward_fake(
     kind: type[Op], reserve: Tensor, incoming: Tensors, needs: Sequence[bool], *arguments: Any
 ) -> list[Tensor]:
     op, tensors = kind.parse(*arguments)
-    return [op.new_gradient(i, tensor) for i, tensor in enumerate(tensors) if needs[i]]
+    return [
+        op.new_gradient(i, tensor) for i, tensor in enumerate(tensors[: len(needs)]) if needs[i]
+    ]

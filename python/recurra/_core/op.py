@@ -28,6 +28,7 @@ class Op(Call):
 
     NAME: str  # in torch.ops.recurra; that of its derivative ends in "_backward"
     CPU_CHECKS_BACKWARD = False  # whether that kernel declines all that is not valid
+    ADDED_TENSORS = 0  # its last ones, for which a graph of the first release has no `needs`
     config: Hashable
     # A registered op's first argument. Unless it is None, the reserve follows the results, and the
     # derivative is the caller's business.

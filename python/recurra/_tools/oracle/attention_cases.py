@@ -37,6 +37,8 @@ class AttentionCase(Problem):
     need_weights: bool = True
     spread: float = 1.0  # of the queries and keys
     seed: int = 0
+    offsets: tuple[int, ...] | None = None  # one for each sequence, on top of `offset`
+    group: int = 1  # of query heads that share a key head
 
     @property
     def leading(self) -> tuple[int, ...]:
@@ -56,12 +58,13 @@ class AttentionCase(Problem):
         """(query, key, value, weight, bias, centers)"""
         random, leading = normal_numbers(self.seed, dtype), self.leading
         query = random(*leading, self.queries, self.width, spread=self.spread)
-        key = random(*leading, self.keys, self.width, spread=self.spread)
-        value = random(*leading, self.keys, self.value_width)
+        shared = (self.batch, self.heads // self.group) if self.heads else leading
+        key = random(*shared, self.keys, self.width, spread=self.spread)
+        value = random(*shared, self.keys, self.value_width)
         weight = bias = centers = None
         if self.score == "additive":
-            shared = self.heads is None or self.seed % 2
-            weight = random(*(() if shared else leading[1:]), self.width, spread=self.width**-0.5)
+            for_all = self.heads is None or self.seed % 2
+            weight = random(*(() if for_all else leading[1:]), self.width, spread=self.width**-0.5)
         if self.bias is not None:
             shape = self.shape_of(self.bias)
             bias = random(*shape).masked_fill(random_flags(self.seed + 1, shape, 0.1), -torch.inf)
@@ -74,13 +77,16 @@ class AttentionCase(Problem):
         scale = 1.0 if self.score == "additive" else self.width**-0.5
         rest = (self.causal, self.window, self.offset, self.dropout_p, self.need_weights)
         config, held = as_config(scale, *rest), _WithConstants(self)
-        return config, as_inputs(*self.arguments(dtype), held.mask, held.lengths, held.seed)
+        return config, as_inputs(
+            *self.arguments(dtype), held.mask, held.lengths, held.seed, held.offsets
+        )
 
 
 class _WithConstants(Module):
     mask: Tensor | None
     lengths: Tensor | None
     seed: Tensor | None
+    offsets: Tensor | None
 
     def __init__(self, case: AttentionCase) -> None:
         super().__init__()
@@ -88,6 +94,7 @@ class _WithConstants(Module):
         mask = None if case.mask is None else random_flags(case.seed, case.shape_of(case.mask), 0.7)
         self.register_buffer("mask", mask)
         self.register_buffer("lengths", torch.tensor(case.lengths) if case.lengths else None)
+        self.register_buffer("offsets", torch.tensor(case.offsets) if case.offsets else None)
         self.register_buffer("seed", torch.tensor([case.seed, 7]) if case.dropout_p else None)
 
 
@@ -99,6 +106,7 @@ class _Fused(_WithConstants):
             *(query, key, value, weight, scale, self.mask, self.lengths, bias),
             *(case.causal, case.window, centers, case.dropout_p, case.need_weights, case.offset),
             seed=self.seed,
+            offsets=self.offsets,
         )
 
 
@@ -119,6 +127,9 @@ def _kept(seed: list[int], shape: torch.Size, p: float) -> Tensor:
 class _Plain(_WithConstants):
     def forward(self, *tensors: Any) -> Any:
         case, (query, key, value, weight, bias, centers) = self.case, tensors
+        if case.heads:
+            own = torch.arange(case.heads, device=key.device) // case.group
+            key, value = key[:, own], value[:, own]
         if weight is None:
             scores = query @ key.mT * case.width**-0.5
         else:
@@ -129,6 +140,8 @@ class _Plain(_WithConstants):
 
         keys = torch.arange(case.keys, device=key.device, dtype=torch.float64)
         place = torch.arange(case.queries, device=key.device)[:, None] + case.offset
+        if self.offsets is not None:
+            place = place + self.offsets.view(case.shape_of("b"))
         distance = keys - (place if centers is None else centers[..., None])
         excluded = scores.isneginf()
         if self.mask is not None:
@@ -163,6 +176,8 @@ CASES = (
     *_both(1, 35, 9, 5, batch=3, lengths=(35, 0, 17), mask="bk", dropout_p=0.25),
     *_both(1, 18, 3, 2, heads=2, window=7, centers=True, need_weights=False, seed=1),
     AttentionCase("dot", 5, 9, 3, 17, batch=3, heads=3, mask="bk", bias="k", causal=True),
+    AttentionCase("dot", 3, 19, 5, 4, heads=4, group=2, offsets=(16, -1), causal=True, bias="hk"),
+    AttentionCase("additive", 1, 19, 5, 4, heads=3, group=3, offsets=(17, 2), window=3),
     AttentionCase("additive", spread=0.01),
     AttentionCase("additive", spread=30.0),
 )
@@ -176,5 +191,6 @@ LARGE_CASES = (
     *_both(1, 1500, 129, 257, batch=1, bias="k"),
     *_both(150, 140, 8, 8, batch=1, window=30, bias="k"),
     AttentionCase("dot", 32, 31, 64, 33, batch=9, heads=4, lengths=(0, *range(24, 32)), bias="hqk"),
+    *_both(70, 150, 16, 24, batch=1, heads=3, group=3, offsets=(80,), causal=True, bias="hk"),
     *_both(1, 50, 512, 512, batch=9, heads=2),
 )

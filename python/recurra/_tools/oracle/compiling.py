@@ -117,6 +117,10 @@ ATTENTION = (
     (AttentionCase("dot", 50, 50, 1024, 1024, lengths=(50, 12)), torch.float32),
     (AttentionCase("dot", 1, 9, 1, 3, **_EVERY_OPTION), torch.float32),
     (AttentionCase("dot", 9, 9, 5, 3, mask="bk"), torch.float64),
+    (
+        AttentionCase("dot", 9, 9, 64, 64, heads=2, group=2, offsets=(1, 2), causal=True),
+        torch.float16,
+    ),
 )
 
 
