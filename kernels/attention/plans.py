@@ -89,7 +89,7 @@ class _Pass:
         if max(self.queries, self.keys) > _LONGEST:
             raise RuntimeError(f"query and key may be at most {_LONGEST} long on a GPU")
         described = [_strided_slot(i, *view) for i, view in enumerate(views(inputs))]
-        self.described = Described(*described, *map(slot, range(len(described), _INPUTS)))  # type: ignore[call-arg]
+        self.described = Described(*described, *map(slot, range(len(described), _INPUTS)))
         self.constants = tuning.constants(config, inputs, kept, backward)
         p = config.dropout_p
         self.scale, self.gain = config.scale, 1 / (1 - p) if p < 1 else 0.0
