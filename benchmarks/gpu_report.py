@@ -31,7 +31,8 @@ SWEEP, ALL_TESTS = "sweep", "all-tests"
 SECTIONS = {"headline": "headline", "time": "rows", SWEEP: SWEEP}
 TESTS = (
     "test_gpu.py or test_cuda.py or test_strategies.py or test_plans.py or test_launcher.py"
-    " or test_generated.py or test_cache.py or real_clock or (test_cases and (float32 or bfloat16))"
+    " or test_generated.py or test_cache.py or test_flex.py or real_clock"
+    " or (test_cases and (float32 or bfloat16))"
 )
 REHEARSED_TESTS = "test_cases and interpreter and float32 and GRUCell"
 # In a row. A kernel that hangs is a candidate of most rows, and the tests must get their turn.

@@ -69,8 +69,8 @@ function(add_kernels wide with_bfloat16)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   target_sources(part PRIVATE dispatch.cpp attention/plan.cpp cell/code.cpp cell/plan.cpp
-                 core/scratch.cpp core/threads.cpp packed/matrix.cpp recurrence/padding.cpp
-                 recurrence/plan.cpp recurrence/stack.cpp)
+                 core/scratch.cpp core/threads.cpp flex/code.cpp packed/matrix.cpp
+                 recurrence/padding.cpp recurrence/plan.cpp recurrence/stack.cpp)
   add_instruction_set(baseline BASELINE)
   if(wide)
     add_instruction_set(wide WIDE -DRECURRA_WIDE)

@@ -6,6 +6,8 @@
 #include "cell/products.h"
 #include "decoder/backward.h"
 #include "decoder/forward.h"
+#include "flex/backward.h"
+#include "flex/forward.h"
 #include "mix/backward.h"
 #include "mix/forward.h"
 #include "recurrence/backward.h"
@@ -36,8 +38,8 @@ void run_cell(const Problem& problem) {
 }
 
 template <auto Single, auto Double, class Problem>
-void by_dtype(const Problem& problem) {
-  problem.dtype == Dtype::kFloat64 ? Double(problem) : Single(problem);
+auto by_dtype(const Problem& problem) {
+  return problem.dtype == Dtype::kFloat64 ? Double(problem) : Single(problem);
 }
 
 constexpr Kernels table() {
@@ -47,6 +49,8 @@ constexpr Kernels table() {
 #ifndef RECURRA_PAIRS
   all.attention_forward = by_dtype<attention_forward<float>, attention_forward<double>>;
   all.attention_backward = by_dtype<attention_backward<float>, attention_backward<double>>;
+  all.flex_forward = by_dtype<flex_forward<float>, flex_forward<double>>;
+  all.flex_backward = by_dtype<flex_backward<float>, flex_backward<double>>;
   all.decoder_forward = decode<DecoderForwardLoop>;
   all.decoder_backward = decode<DecoderBackwardLoop>;
   all.mix_forward = by_dtype<mix_forward<float>, mix_forward<double>>;

@@ -7,6 +7,7 @@
 #include "attention/problem.h"
 #include "cell/problem.h"
 #include "decoder/problem.h"
+#include "flex/problem.h"
 #include "mix/problem.h"
 #include "recurrence/problem.h"
 
@@ -17,6 +18,8 @@ struct Kernels {
   void (*recurrence_backward)(const Backward&);
   void (*attention_forward)(const AttentionForward&);
   void (*attention_backward)(const AttentionBackward&);
+  Index (*flex_forward)(const flex::Forward&);
+  void (*flex_backward)(const flex::Backward&);
   void (*decoder_forward)(const DecoderForward&);
   void (*decoder_backward)(const DecoderBackward&);
   void (*mix_forward)(const MixForward&);

@@ -11,6 +11,7 @@ pytest.importorskip("sacrebleu")
 sys.path.insert(0, str(TESTS.parent / "examples"))
 
 import elmo
+import long_classifier
 import own_cell
 import translate
 from translation import data, models, search, training
@@ -168,6 +169,15 @@ def test_a_cell_of_ones_own_learns_as_its_loop_does():
         looped, fused = own_cell.main(["--updates", "12"])[..., 0].unbind(1)
     torch.testing.assert_close(fused, looped, rtol=0, atol=1e-4)
     assert fused[-1] < fused[0] - 0.5
+
+
+def test_a_longformer_learns_as_its_dense_form_does():
+    with recurra.backend("cpu"):
+        dense, sparse = long_classifier.main(["--updates", "12", "--length", "160"])[..., 0].unbind(
+            1
+        )
+    torch.testing.assert_close(sparse, dense, rtol=0, atol=1e-4)
+    assert sparse[-4:].mean() < sparse[:4].mean()
 
 
 def test_the_cells_text_as_people_save_it(tmp_path, capsys):

@@ -15,7 +15,7 @@ from recurra._core import routing
 from recurra._core.op import Op
 
 ROOT = TESTS.parent
-FAMILIES = ("recurrence", "attention", "decoder", "mix", "cell")
+FAMILIES = ("recurrence", "attention", "decoder", "mix", "cell", "flex")
 
 
 def module_name(path):
@@ -45,6 +45,7 @@ IMPORTS = {name: imported_by(name) for name in SOURCES}
 CORE = ["_compat", "_core"]
 OWN = {family: [f"_{family}", f"kernels.{family}", "kernels.common"] for family in FAMILIES}
 OWN["recurrence"] += OWN["cell"]
+OWN["flex"] += OWN["cell"] + OWN["attention"]
 OWN["decoder"] += OWN["recurrence"] + OWN["attention"]
 PUBLIC = [*CORE, *(f"_{family}" for family in FAMILIES)]
 # What each part may import, beside itself.
@@ -55,6 +56,7 @@ ALLOWED = {
     **{f"{top}{f}": CORE + OWN[f] for f in FAMILIES for top in ("_", "kernels.")},
     "nn": PUBLIC,
     "functional": PUBLIC,
+    "transformers": [*PUBLIC, "functional"],
     "_adopt": [*PUBLIC, "nn"],
 }
 
@@ -66,7 +68,7 @@ def is_in(name, parts):
 @pytest.mark.parametrize("part", ALLOWED)
 def test_imports_go_one_way(part):
     own = [name for name in SOURCES if is_in(name, [part])]
-    assert own
+    assert own or part == "kernels.flex"  # on a GPU, that is torch's
     pairs = [(name, other) for name in own for other in IMPORTS[name]]
     assert not [pair for pair in pairs if not is_in(pair[1], [part, *ALLOWED[part]])]
 

@@ -19,16 +19,21 @@ constexpr double kBytesOfCopies = 1 << 30;
 
 }  // namespace
 
-AttentionPlan plan_attention(const Attention& p, bool backward) {
+Index attention_workers(const Attention& p, bool backward) {
   const Index heads = p.batch * p.heads;
   const bool single = p.queries == 1;
   const double pair = p.width * (p.weight ? kSlowOperation : 1) + p.value_width + kSoftmax;
   const double work = pair * heads * p.queries * p.band() * (single ? kSlowOperation / 2 : 1);
   const double worth = work * (backward ? 2 : 1) / kOperationsPerThread;
   const Index threads = worth < 2 ? 1 : thread_count();
+  return worth < threads ? larger(static_cast<Index>(worth), 1) : threads;
+}
+
+AttentionPlan plan_attention(const Attention& p, bool backward) {
+  const Index heads = p.batch * p.heads;
   AttentionPlan plan;
-  plan.workers = worth < threads ? larger(static_cast<Index>(worth), 1) : threads;
-  if (single) {
+  plan.workers = attention_workers(p, backward);
+  if (p.queries == 1) {
     if (!backward) plan.parts = larger(plan.workers / heads, 1);
   } else if (heads < 4 * plan.workers && heads % plan.workers != 0) {
     const double copies = 3.0 * heads * p.keys * (p.width + p.value_width) * sizeof(float);

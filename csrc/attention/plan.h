@@ -12,6 +12,8 @@ struct AttentionPlan {
   Index workers = 1;
 };
 
+// How many threads the work is worth.
+Index attention_workers(const Attention& problem, bool backward);
 AttentionPlan plan_attention(const Attention& problem, bool backward);
 
 }  // namespace recurra

@@ -62,20 +62,24 @@ void attention_forward(const AttentionForward& p) {
   });
 }
 
-template <class Score, class T>
-void blocked_backward(const AttentionBackward& p, const AttentionPlan& plan, Rows<T> grad_weight) {
+// Calls run(worker, task, sums) for each task, which sets those sums, and then writes their totals.
+// With `fixed`, a task's worker does not depend on timing.
+template <class T, class F>
+void with_key_sums(const AttentionBackward& p, const AttentionPlan& plan, bool fixed, F&& run) {
   Scratch scratch;
-  auto* workers = scratch.make_each<BlockedBackward<Score, T>>(plan.workers, p);
   const Index terms = plan.parts * p.group();  // of a key's gradient
   const bool whole = terms == 1;
   auto* sums = scratch.make_each<KeySums<T>>(whole ? plan.workers : plan.tasks, p);
-  take_tasks(plan.tasks, plan.workers, [&](Index worker, Index task) {
-    const Head<T> head(p, task / plan.parts);
+  const auto take = [&](Index worker, Index task) {
     const KeySums<T>& own = sums[whole ? worker : task];
-    workers[worker].run(head, queries_of(p, plan, task), own, grad_weight.at(task).data);
+    run(worker, task, own);
     if (!whole) return;
-    KeySums<T>::store(p, head, {0, p.keys}, &own, 1);
-    KeySums<T>::store_bias(p, head, {0, p.keys}, &own, 1);
+    KeySums<T>::store(p, {p, task}, {0, p.keys}, &own, 1);
+    KeySums<T>::store_bias(p, {p, task}, {0, p.keys}, &own, 1);
+  };
+  take_tasks(fixed ? plan.workers : plan.tasks, plan.workers, [&](Index worker, Index first) {
+    const Index step = fixed ? plan.workers : plan.tasks;
+    for (Index task = first; task < plan.tasks; task += step) take(fixed ? first : worker, task);
   });
   if (whole) return;
   take_tasks(plan.tasks, plan.workers, [&](Index, Index task) {
@@ -83,6 +87,16 @@ void blocked_backward(const AttentionBackward& p, const AttentionPlan& plan, Row
     KeySums<T>::store(p, {p, head}, share(p.keys, task % terms, terms), sums + first, terms);
     const Range keys = share(p.keys, task % plan.parts, plan.parts);
     KeySums<T>::store_bias(p, {p, head}, keys, sums + head * plan.parts, plan.parts);
+  });
+}
+
+template <class Score, class T>
+void blocked_backward(const AttentionBackward& p, const AttentionPlan& plan, Rows<T> grad_weight) {
+  Scratch scratch;
+  auto* workers = scratch.make_each<BlockedBackward<Score, T>>(plan.workers, p);
+  with_key_sums<T>(p, plan, false, [&](Index worker, Index task, const KeySums<T>& sums) {
+    workers[worker].run({p, task / plan.parts}, queries_of(p, plan, task), sums,
+                        grad_weight.at(task).data);
   });
 }
 

@@ -81,6 +81,8 @@ void check_instruction(const CellCode& code, const Instruction& own) {
 
 }  // namespace
 
+int operands_of(CellOp op) { return kSignatures[static_cast<int>(op)].operands; }
+
 CellOp cell_op(const std::string& name) {
   for (const Signature& own : kSignatures) {
     if (name == own.name) return static_cast<CellOp>(&own - kSignatures);

@@ -30,6 +30,7 @@ enum class CellOp {
 
 // Throws std::invalid_argument for an unknown name.
 CellOp cell_op(const std::string& name);
+int operands_of(CellOp op);
 
 // The buffers that the loop owns. The caller's follow: its streams, its states and its outputs.
 enum : Index {

@@ -9,6 +9,7 @@
 #include "python/attention.h"
 #include "python/cell.h"
 #include "python/decoder.h"
+#include "python/flex.h"
 #include "python/mix.h"
 #include "python/modules.h"
 #include "python/packed.h"
@@ -44,6 +45,10 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("attention_forward", recurra::attention_forward);
   module.def("self_attention", recurra::self_attention);
   module.def("attention_backward", recurra::attention_backward);
+  pybind11::class_<recurra::flex::Code>(module, "FlexCode", pybind11::module_local())
+      .def(pybind11::init(&recurra::read_flex_code));
+  module.def("flex_forward", recurra::flex_forward);
+  module.def("flex_backward", recurra::flex_backward);
   module.def("decoder_forward", recurra::decoder_forward);
   module.def("decoder_backward", recurra::decoder_backward);
   module.def("mix_forward", recurra::mix_forward);

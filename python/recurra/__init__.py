@@ -1,6 +1,7 @@
 """Fused kernels for recurrent sequence models, as drop-in PyTorch modules.
 
-The public interface is this module's `__all__`, `recurra.nn` and `recurra.functional`.
+The public interface is this module's `__all__`, `recurra.nn` and `recurra.functional`. Importing
+`recurra.transformers` registers an attention back end with Hugging Face's library.
 """
 
 from recurra import functional, nn

@@ -38,5 +38,6 @@ NEED_A_REAL_CARD = {
     r"::test_inductor.*cuda": "the stand-in cannot run Inductor's code",
     r"::test_the_reference_runs_where_no_kernel_is_right\[gpu-True": "it cannot run torch.compile",
     r"::test_every_family_is_checked.*gpu-dot": "torch's own backward passes see CPU tensors",
+    r"::test_on_a_card_it_is_torchs": "it cannot run torch.compile",
     r"::test_on_a_real_clock": "the timed samples would take minutes",
 }

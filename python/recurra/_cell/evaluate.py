@@ -30,6 +30,12 @@ _POINTWISE: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def pointwise(op: str, args: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """A truth value becomes a number of that dtype."""
+    found: Tensor = (_POINTWISE.get(op) or getattr(torch, op))(*args)
+    return found.to(dtype) if op in COMPARISONS else found
+
+
 def grouped(x: Tensor, groups: int) -> Tensor:
     """As (groups, rows, columns of a group)."""
     return x.reshape(-1, groups, x.shape[-1] // groups).transpose(0, 1)
@@ -103,8 +109,7 @@ class Evaluator:
             return args[0].unflatten(-1, (width, -1)).sum(-1)  # type: ignore[no-any-return]
         if op == "custom":
             return self._custom(node, args[0], values, weight)
-        found = (_POINTWISE.get(op) or getattr(torch, op))(*args)
-        found = found.to(like.dtype) if op in COMPARISONS else found
+        found = pointwise(op, args, like.dtype)
         return found if found.shape[-1] == width else found.expand(*found.shape[:-1], width)
 
     def _custom(self, node: Node, value: Tensor, values: dict[int, Tensor], weight: Any) -> Tensor:

@@ -23,6 +23,7 @@ from recurra._tools.oracle import (
     cell_cases,
     cuda_cases,
     decoder_cases,
+    flex_cases,
     frozen_cases,
     mix_cases,
     option_cases,
@@ -71,7 +72,9 @@ def _targets() -> Iterator[_Target]:
     yield _Target("reference", "reference", "cpu", CASES)
     for name in extension.instruction_sets():
         setting = functools.partial(extension.instruction_set, name)
-        yield _Target(f"cpu ({name})", "cpu", "cpu", CASES + LARGE_CASES, setting=setting)
+        yield _Target(
+            f"cpu ({name})", "cpu", "cpu", CASES + LARGE_CASES + flex_cases.CASES, setting=setting
+        )
     if not why_unavailable("triton", torch.device("cpu")):
         dtypes = (torch.float32, torch.float16)  # the interpreter's bfloat16 products are wrong
         yield _Target("triton (interpreter)", "triton", "cpu", CASES, dtypes)

@@ -54,10 +54,13 @@ class Row:
     batch: int
     train: bool  # forward and backward, with the input's gradient
     gpu_only: bool = False
+    cpu_only: ClassVar[bool] = False
 
     @property
     def gpu_dtypes(self) -> tuple[torch.dtype, ...]:
         """Those of a full report on a GPU."""
+        if self.cpu_only:
+            return ()
         return torch.float16 if self.like == "FlashRNN" else torch.float32, torch.bfloat16
 
     @property

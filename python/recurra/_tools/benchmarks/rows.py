@@ -7,7 +7,16 @@ from typing import Any
 
 import torch
 
-from recurra._tools.benchmarks import attention, cells, decoder, loops, mix, options, recurrence
+from recurra._tools.benchmarks import (
+    attention,
+    cells,
+    decoder,
+    flex,
+    loops,
+    mix,
+    options,
+    recurrence,
+)
 from recurra._tools.benchmarks.contenders import Row
 
 _OTHERS: tuple[Any, ...] = (*attention.ROWS, *mix.ROWS)
@@ -21,6 +30,7 @@ ROWS: tuple[Row, ...] = (
     *options.ROWS,
     *loops.ROWS,
     *_OTHERS,
+    *flex.ROWS,
     *decoder.ROWS,
     *cells.ROWS,
     *_LARGER,
@@ -28,4 +38,4 @@ ROWS: tuple[Row, ...] = (
 
 
 def default_rows(device: torch.device) -> list[Row]:
-    return [row for row in ROWS if device.type == "cuda" or not row.gpu_only]
+    return [row for row in ROWS if not (row.cpu_only if device.type == "cuda" else row.gpu_only)]

@@ -1,0 +1,175 @@
+// The keys that a group of queries sees, a chunk at a time, and what both passes do with them.
+//
+// Scores are transposed: a row for each key, and a lane for each query. So a single key can be
+// skipped, no key is transposed, and the softmax needs no sum across lanes.
+#pragma once
+
+#include "attention/softmax.h"
+#include "flex/layout.h"
+#include "simd/gemm.h"
+
+namespace recurra::RECURRA_ISA {
+
+// Whole tiles of both the GEMM and the interpreter. Its scores take 12 KiB in float32.
+constexpr Index kChunkKeys = 96;
+
+template <class T>
+void multiply_all(T* numbers, Index count, T factor) {
+  for (Index at = 0; factor != 1 && at < count; at += kLanes<T>) {
+    store(numbers + at, load(numbers + at) * factor);
+  }
+}
+
+// A group's rows of a tensor, and the same as columns.
+template <class T>
+class GroupRows {
+ public:
+  GroupRows(Scratch& scratch, Index lanes, Index width)
+      : rows(take_rows<T>(scratch, lanes, width)),
+        columns(take_rows<T>(scratch, round_up(width, L), lanes)),
+        lanes_(lanes),
+        width_(width) {}
+
+  // The queries that `wanted` leaves out get zeros.
+  void load_from(Plane from, Index first, QueryBits wanted, T factor = 1) const {
+    for (Index q = 0; q < lanes_; ++q) {
+      wanted >> q & 1 ? load_row(rows[q], from[first + q], width_) : zero_row(rows[q], width_);
+      multiply_all(rows[q], width_, factor);
+    }
+    for (Index q = 0; q < lanes_; q += L) {
+      for (Index at = 0; at < width_; at += L) {
+        Vec<T> square[L];
+        RECURRA_UNROLL
+        for (int i = 0; i < L; ++i) square[i] = load(rows[q + i] + at);
+        transpose(square);
+        RECURRA_UNROLL
+        for (int i = 0; i < L; ++i) store(columns[at + i] + q, square[i]);
+      }
+    }
+  }
+
+  // The product of each of `count` keys' rows with each of these.
+  void multiply(Rows<T> keys, Index count, Rows<T> to) const {
+    // The softmax turns an error in a sum into a relative one, so long sums go in short pieces.
+    constexpr Index kSumDepth = 128;
+    gemm(count, width_, keys.left(), Right<T>::row_major(columns, lanes_), to, {}, kSumDepth);
+  }
+
+  const Rows<T> rows, columns;
+
+ private:
+  static constexpr int L = kLanes<T>;
+  const Index lanes_, width_;
+};
+
+template <class T>
+class KeyChunk {
+ public:
+  KeyChunk(Scratch& scratch, const Attention& p)
+      : lanes(lanes_for<T>(p)),
+        scores(take_matrix(scratch)),
+        p_(p),
+        key_copies_(take_rows<T>(scratch, kChunkKeys, p.width)),
+        value_copies_(take_rows<T>(scratch, kChunkKeys, p.value_width)) {}
+
+  // With a row for each key, and no gaps.
+  Rows<T> take_matrix(Scratch& scratch) const {
+    return {scratch.make<T>(kChunkKeys * lanes + L), lanes};
+  }
+
+  template <class F>
+  void for_each(const Head<T>& head, Segments segments, F&& f) {
+    count = 0;
+    for (const Segment* own = segments.data; own < segments.data + segments.count; ++own) {
+      for (Index k = own->first; k < own->first + own->count; ++k) {
+        if (count == kChunkKeys) finish(head, f);
+        keys[count] = k, bits[count++] = own->bits;
+      }
+    }
+    if (count) finish(head, f);
+  }
+
+  bool is_consecutive() const { return keys[count - 1] - keys[0] == count - 1; }
+
+  // `score` where key k is seen by the queries of a vector, and kExcluded elsewhere.
+  static RECURRA_INLINE Vec<T> masked(Vec<T> score, QueryBits seen, Bits<T> lane_bits) {
+    return (lane_bits & seen) != 0 ? score : splat(kExcluded<T>);
+  }
+
+  // score_mod can exclude a key from every query, and zero times its NaN would reach them all.
+  // `is_unseen(k)` is asked only where that might happen.
+  template <class F>
+  void clear_unseen(Rows<T>& rows, bool of_keys, F&& is_unseen) const {
+    const Index width = of_keys ? p_.width : p_.value_width;
+    Vec<T> probes[4] = {};
+    for (Index at = 0; at < width; at += L) {
+      for (Index k = 0; k < count; k += 4) {
+        RECURRA_UNROLL
+        for (int i = 0; i < 4; ++i) probes[i] += load(rows[smaller(k + i, count - 1)] + at) * T(0);
+      }
+    }
+    if (total(probes[0] + probes[1] + probes[2] + probes[3]) == 0) return;
+    const Rows<T> copies = of_keys ? key_copies_ : value_copies_;
+    for (Index k = 0; k < count; ++k) {
+      is_unseen(k) ? zero_row(copies[k], width) : load_row(copies[k], as_row(rows[k]), width);
+    }
+    rows = copies;
+  }
+
+  const Index lanes;
+  const Rows<T> scores;
+  Index count = 0, keys[kChunkKeys];
+  QueryBits bits[kChunkKeys];
+  Rows<T> key_rows, value_rows;
+
+ private:
+  static constexpr int L = kLanes<T>;
+
+  template <class F>
+  void finish(const Head<T>& head, F& f) {
+    key_rows = rows_of(head.key, p_.width, key_copies_);
+    value_rows = rows_of(head.value, p_.value_width, value_copies_);
+    f();
+    count = 0;
+  }
+
+  // Where they lie, if they are consecutive and dense.
+  Rows<T> rows_of(Plane from, Index width, Rows<T> copies) const {
+    const bool dense = from.first.stride == 1 && from.stride == width && width % L == 0;
+    if (dense && size_of(from.first.dtype) == sizeof(T) && is_consecutive()) {
+      return {reinterpret_cast<T*>(from[keys[0]].data), width};
+    }
+    for (Index k = 0; k < count; ++k) load_row(copies[k], from[keys[k]], width);
+    return copies;
+  }
+
+  const Attention& p_;
+  const Rows<T> key_copies_, value_copies_;
+};
+
+// What dropout multiplies the weights of a vector of queries by. The mask is that of softmax.h.
+template <class T>
+class DropoutLanes {
+ public:
+  DropoutLanes(const Head<T>& head, Index first)
+      : dropped_(std::floor(head.problem.dropout * (1 << 24))),
+        gain_(head.problem.dropout < 1 ? 1 / (1 - head.problem.dropout) : 0) {
+    const std::uint32_t index = head.index, *seed = head.problem.seed;
+    const Words queries = __builtin_convertvector(lane_numbers<T>(), Words) + std::uint32_t(first);
+    a_ = scramble(scramble(seed[0] + index) + queries);
+    b_ = scramble(scramble(seed[1] + queries) + index);
+  }
+
+  RECURRA_INLINE Vec<T> at(Index key) const {
+    const Words draw = scramble(scramble(a_ + std::uint32_t(key)) + b_) >> 8;
+    const auto level = bit_cast<typename VectorOf<int, kLanes<T>>::type>(draw);
+    return __builtin_convertvector(level, Vec<T>) < dropped_ ? Vec<T>{} : splat(gain_);
+  }
+
+ private:
+  using Words = typename VectorOf<std::uint32_t, kLanes<T>>::type;
+  T dropped_, gain_;
+  Words a_, b_;
+};
+
+}  // namespace recurra::RECURRA_ISA
