@@ -79,6 +79,7 @@ example: build
 # Measures again what docs/benchmarks.md and the README show.
 figures: build
 	$(BIN)/pip install --quiet jax
+	$(BIN)/python benchmarks/hugging_face.py
 	$(BIN)/recurra bench --device cpu --seconds 6 --memory --compile \
 		--json benchmarks/results/cpu.json --chart docs/speed-up.png
 

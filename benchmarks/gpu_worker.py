@@ -17,10 +17,10 @@ import gpu_peers
 import gpu_sweep as sweep
 import torch
 
+from recurra._core import cuda_extension
 from recurra._core.autotune import measuring, store
 from recurra._core.routing import backend, strategy
 from recurra._core.table import format_table
-from recurra._recurrence import cuda
 from recurra._tools.benchmarks.contenders import Row
 from recurra._tools.benchmarks.measure import measure as measure_row
 from recurra._tools.benchmarks.rows import ROWS
@@ -173,11 +173,9 @@ def exercise() -> None:
     work += [(CASES[0], "cooperative"), (CASES[1], "stepwise")]
     work += [(CellCase("PlainLSTM", 3, 19), name) for name in ("resident", "cooperative")]
     work += [(CellCase(cell), "stepwise") for cell in ("DreamerGRU", "SLSTM")]
-    covered = cuda_cases.cases_for(DEVICE)
-    work += [(own, "cell") for own in cuda_cases.CELLS[:1] if own in covered]
-    work += [(own, "cluster") for own in cuda_cases.LAYERS[1:3] if own in covered]
-    for name in cuda.ON_TENSOR_CORES if cuda_cases.LAYERS[1] in covered else ():
-        work += [(own, name) for own in cuda_cases.MMA_LAYERS[2::2]]
+    for name in cuda_extension.STRATEGIES:
+        covered = cuda_cases.cases_for(name, DEVICE)
+        work += [(own, name) for own in covered[: 1 if name == "cell" else 5 : 2]]
     others = [
         DecoderCase("luong"),
         AttentionCase("additive"),

@@ -41,7 +41,7 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, attend: Attend) -> Tensor:
         query, key, value = self.project(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         x = x + self.join(attend(query, key, value).transpose(1, 2).flatten(2))
-        return x.add(self.feed(x))
+        return torch.add(x, self.feed(x))
 
 
 class Classifier(nn.Module):

@@ -11,10 +11,12 @@ from zoo import MODELS, Model, inputs
 import recurra
 
 OPS = ["recurrent_layer", "packed_layer", "attention", "layer_mix", "attention_decoder", "scan"]
+OPS += ["flex_attention"]
 # The models in each folder's program.
 EXPORTED = {
     "0.1.0": ("options", "LSTMCell", "luong", "scalar-mix", "decoder"),
     "cell-1": ("recurrent", "gru-norm"),
+    "flex-1": ("flex",),
 }
 FROZEN = (
     "LSTM",

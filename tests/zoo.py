@@ -26,6 +26,15 @@ def over_itself(attention, x, lengths):
     return attention(x[:, 1:].sin(), x, lengths)
 
 
+def flex(linear, x, lengths):
+    def score_mod(score, b, h, i, j):
+        bias = linear.bias[(i - j).clamp(-2, 2)] * linear.weight[h, (i + j) % 6]
+        return torch.where(j < lengths[b], score.tanh() + bias, -torch.inf)
+
+    heads = [own.reshape(*x.shape[:2], 2, 3).transpose(1, 2) for own in (linear(x), x)]
+    return functional.flex_attention(*heads, heads[1], score_mod)
+
+
 def layers(x):
     return [x, x.sin(), x * x]
 
@@ -89,6 +98,7 @@ OTHERS = {
         lambda: nn.Linear(6, 6),
         lambda m, x, n: functional.dot_attention(m(x), x, x, key_lengths=n, window=2, causal=True),
     ),
+    "flex": (lambda: nn.Linear(6, 6), flex),
     "decoder": (
         lambda: recurra.nn.AttentionDecoder(
             6, 4, recurra.nn.AdditiveAttention(4, 6, 8, 2), style="luong", num_layers=2

@@ -23,6 +23,7 @@ void test_teams();
 void test_scratch();
 void test_recurrence();
 void test_attention();
+void test_flex();
 void test_mix();
 void test_decoder();
 void test_cell();

@@ -59,6 +59,7 @@ int main() {
   test_scratch();
   test_recurrence();
   test_attention();
+  test_flex();
   test_mix();
   test_decoder();
   test_cell();

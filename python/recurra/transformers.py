@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
 from recurra._attention.sdpa import HAS_BFLOAT16
+from recurra._compat import constant_to_dynamo
 from recurra._core import routing
 from recurra._core.dtypes import compute_dtype
 from recurra.functional import dot_attention, flex_attention
@@ -53,16 +54,37 @@ class _Mask(BlockMask):
         return self.dense()[index]
 
 
+class _Model(NamedTuple):
+    knows_causality: bool  # its modules say whether they are causal, so a mask may be skipped
+    takes_flags: bool  # in place of eager's mask of numbers
+    reads_block_masks: bool  # itself, so that it would mistake ours
+
+
 @cache
-def _check_model(configuration: Any) -> None:
-    """A model with attention of its own would misread these masks, and say nothing."""
+def _model_of(configuration: Any) -> _Model:
+    """Nothing is assumed of a model that is not found beside its configuration."""
     module = sys.modules.get(configuration.__module__.replace(".configuration_", ".modeling_"))
-    is_model = module is not None and ".modeling_" in module.__name__
-    if is_model and not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+    names = vars(module) if module is not None and ".modeling_" in module.__name__ else {}
+    if names and "ALL_ATTENTION_FUNCTIONS" not in names:  # it would misread any mask but eager's
         raise ValueError(
             f'attn_implementation="recurra" cannot reach the model of {configuration.__name__}, '
             "which does not use transformers' AttentionInterface"
         )
+    own = [
+        kind
+        for kind in names.values()
+        if isinstance(kind, type) and kind.__module__ == names["__name__"]
+    ]
+    sdpa, flex = (
+        any(getattr(kind, name, False) for kind in own)
+        for name in ("_supports_sdpa", "_supports_flex_attn")
+    )
+    return _Model(sdpa, sdpa or flex, "BlockMask" in names)
+
+
+@constant_to_dynamo
+def _traits(configuration: Any) -> tuple[bool, ...]:
+    return tuple(_model_of(configuration))
 
 
 def _is_sparse(function: Any, queries: int, keys: int, padding: Tensor | None, more: Any) -> bool:
@@ -86,14 +108,18 @@ def _mask(
     mask_function: Any = masking_utils.causal_mask_function,
     attention_mask: Tensor | None = None,
     **more: Any,
-) -> _Mask | Tensor | None:
+) -> Any:
     if isinstance(q_offset, Tensor):  # a static cache advances its own in place
         q_offset = q_offset.clone()
     given = (batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask)
-    dense: Callable[..., Tensor | None] = partial(masking_utils.sdpa_mask, *given, **more)
-    if is_compiling():
+    knows_causality, takes_flags, reads_block_masks = _traits(type(more.get("config")))
+    if not takes_flags:
+        return masking_utils.eager_mask(*given, **more | {"allow_is_bidirectional_skip": False})
+    dense: Any = partial(masking_utils.sdpa_mask, *given, **more)
+    whole: Any = partial(dense, allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    dense = dense if knows_causality else whole
+    if is_compiling() or reads_block_masks:
         return dense()
-    _check_model(more.get("config", object()).__class__)
     on_cpu = torch.device(more.get("device", "cpu")).type == "cpu"
     if not (on_cpu and _is_sparse(mask_function, q_length, kv_length, attention_mask, more)):
         return dense()
@@ -104,9 +130,7 @@ def _mask(
         )
     mask_mod = masking_utils.add_offsets_to_mask_function(mask_function, q_offset, kv_offset)
     mask = _whole_block(q_length, kv_length, mask_mod)
-    mask.dense = cache(
-        partial(dense, allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-    )
+    mask.dense = cache(whole)
     return mask
 
 

@@ -140,6 +140,30 @@ def test_dropout_runs_on_the_kernel(name):
     assert set(routes) == {"cpu"}
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("splinter", SIZES), ("pegasus_x", BART | {"block_size": 4}), ("doge", GROUPED)],
+)
+@pytest.mark.parametrize("side", [None, "right"])
+def test_models_that_would_misread_a_skipped_mask_or_a_block_mask(name, sizes, side, is_long):
+    given, found = batch(side), []
+    given |= {"decoder_input_ids": given["input_ids"]} if name == "pegasus_x" else {}
+    for implementation in ("eager", "recurra"):
+        torch.manual_seed(0)
+        config = hf.AutoConfig.for_model(name, **COMMON, **sizes, initializer_range=0.3)
+        model = hf.AutoModel.from_config(config, attn_implementation=implementation).eval()
+        found.append(model(**given).last_hidden_state[given["attention_mask"] > 0])
+    assert_near(*found)
+
+
+def test_a_compiled_model(is_long):
+    (eager, ours), given = models("gemma2"), batch("left")
+    assert_near(
+        results(torch.compile(ours, backend="aot_eager", fullgraph=True), given),
+        results(eager, given),
+    )
+
+
 def test_a_sink_is_one_more_score():
     query, key, value = torch.randn(3, 1, 2, 5, 4, dtype=torch.float64)
     sinks = torch.randn(2, dtype=torch.float64)

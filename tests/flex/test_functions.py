@@ -20,7 +20,7 @@ from flexing import (
     with_gradients,
 )
 from support import assert_identical, assert_same
-from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
+from torch.nn.attention.flex_attention import AuxRequest, and_masks, noop_mask, or_masks
 
 import recurra
 from recurra._flex import call, lower
@@ -59,11 +59,13 @@ ON_SCORES = [
     *("s + torch.zeros_like(s)", "s * s.new_tensor(0.5)", "s + torch.tensor(2.0)", "s.to(s.dtype)"),
     *("s * np.float64(0.5) + np.int64(2) * i", "(i - j).to(s.dtype)", "s + b * j - h * i % 3"),
     *("s + (i - j).abs().double().log1p() + torch.lgamma(j.double() + 1) / 50", "s + i - j"),
+    *("s * np.float32(0.5)", "s + (i if torch.is_tensor(i) else 0) * j % 3"),
+    "s.clamp(-1, 1) + (i * j).clamp(3, 9)",
 ]
 
 
 def function_of(parameters, expression):
-    return eval(f"lambda {parameters}: {expression}")
+    return eval(f"lambda {parameters}: {expression}", globals() | {"F": torch.nn.functional})
 
 
 @backends
@@ -128,6 +130,54 @@ def test_an_embedding_and_combined_masks(cpu_kernel):
         *given, mask_mod, lambda s, b, h, i, j: s + wanted[0][(i - j) % 9, h]
     )
     assert_same(with_gradients(found, wanted), with_gradients(expected, wanted))
+
+
+def test_an_operator_in_place_reaches_every_name_of_the_value(cpu_kernel):
+    def score_mod(s, b, h, i, j):
+        distance = alias = i - j
+        distance *= 2
+        return s + alias.double().sin()
+
+    expected = dense_attention(
+        *(given := tensors()), None, lambda s, b, h, i, j: s + (2 * (i - j)).double().sin()
+    )
+    assert_same(ours(given, None, score_mod), expected)
+
+
+def test_unpacked_coordinates_and_an_expanded_tensor(cpu_kernel):
+    places, gain = torch.randn(K, 2, dtype=torch.float64), torch.randn(K, dtype=torch.float64)
+    huge, given = gain.expand(2**40, K), tensors()
+
+    def score_mod(s, b, h, i, j):
+        (x, y), (u, v) = places[i], places[j]
+        return s * huge[i * j, j] - (x - u) ** 2.0 - (y - v) ** 2
+
+    distances = torch.cdist(places, places).square()
+    expected = dense_attention(*given, None, lambda s, b, h, i, j: s * gain[j] - distances[i, j])
+    assert_same(ours(given, None, score_mod), expected)
+
+
+@backends
+def test_a_16_bit_tables_gradient_is_summed_in_more_bits(name):
+    table = torch.zeros(1, dtype=torch.bfloat16, requires_grad=True)
+    query = torch.zeros(1, 1, 2000, 4, dtype=torch.bfloat16)
+    with recurra.backend(name):
+        _, found = recurra.functional.flex_attention(
+            *(query, query[:, :, :1], query[:, :, :1]),
+            lambda s, b, h, i, j: s + table[i * 0],
+            return_aux=AuxRequest(lse=True),
+        )
+    assert torch.autograd.grad(found.lse.sum(), table)[0] == 2000
+
+
+def test_a_block_mask_from_inference_mode_serves_training(cpu_kernel):
+    with torch.inference_mode():
+        block_mask = blocks(causal)
+    given = tensors()
+    assert_same(
+        with_gradients(ours(given, block_mask), given),
+        with_gradients(dense_attention(*given, causal), given),
+    )
 
 
 def random_functions(seed):
@@ -251,6 +301,7 @@ UNFUSABLE = {
     "torch.atan(s)": "aten.atan .*has no fused form",
     "s + ((i * j + 1).double().log() * 2).floor()": "could jump",
     "s + (i * j).half().double()": "rounds to torch.float16",
+    "s * (2 if isinstance(s, torch.Tensor) else 3)": "ask for a value's type",
 }
 
 

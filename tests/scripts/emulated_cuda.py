@@ -25,7 +25,7 @@ from recurra._core.caches import forget_plans
 from recurra._recurrence import cuda
 from recurra._recurrence.config import LSTM, RNNConfig
 from recurra._tools.oracle.compare import Oracle, without_tf32
-from recurra._tools.oracle.cuda_cases import CELLS, DTYPES, LAYERS, MMA_LAYERS, STEPS
+from recurra._tools.oracle.cuda_cases import CELLS, DTYPES, LAYERS, MMA_LAYERS, STEPS, cases_for
 from recurra._tools.oracle.recurrence_cases import Case
 
 found = importlib.util.spec_from_file_location("recurra._core._cuda", sys.argv[1])
@@ -149,6 +149,10 @@ def refusals():
     assert fitting(512, torch.float32) == fitting(1024, torch.float16) == ["mma-grid"]
     assert fitting(513, torch.float32) == fitting(1025, torch.float16) == []
     assert fitting(2**20, torch.float16) == []
+    with without_tf32():
+        assert fitting(256, torch.float32) == ["cluster"]
+        assert [len(cases_for(name, CPU)) for name in cuda_extension.STRATEGIES] == [12, 8, 8, 6]
+    assert cuda.legal_strategies(RNNConfig(LSTM, 1, 8), 2**20, torch.float16, CPU) == every[:2]
     x = torch.randn(2, 1, 3)
     with recurra.backend("cuda"), without_tf32():
         for module, given in [

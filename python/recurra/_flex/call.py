@@ -82,6 +82,13 @@ def inputs_of(
     return Inputs(query, key, value, seed, *partial, *full)
 
 
+def _savable(tensor: Any) -> Any:
+    """A mask that was cached during validation may be an inference tensor."""
+    if is_dynamo_compiling() or not (torch.is_grad_enabled() and isinstance(tensor, Tensor)):
+        return tensor
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
 def attend(config: FlexConfig, inputs: Inputs, mask_mod: Any, score_mod: Any) -> Tensors:
     """Gives the op's results. `config` has no program yet."""
     query, keys = inputs.query, inputs.key.shape[2]
@@ -93,4 +100,5 @@ def attend(config: FlexConfig, inputs: Inputs, mask_mod: Any, score_mod: Any) ->
             run = _unfused_between_graphs if is_dynamo_compiling() else _unfused
             return run(found, config, inputs, mask_mod, score_mod)
         config, sources = config._replace(program=found[0]), found[1]
-    return dispatch.run(FlexOp(config, len(sources)), (*inputs, *sources))  # type: ignore[no-any-return]
+    tensors = (*inputs[:3], *map(_savable, (*inputs[3:], *sources)))
+    return dispatch.run(FlexOp(config, len(sources)), tensors)  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ from recurra._compat import DispatchMode, constant_to_dynamo
 from recurra._core.clean_thread import run_in_clean_thread
 
 INDICES = ("b", "h", "i", "j")
-# Stands for a call's integer. Every integer dtype holds it.
+# It and the next few stand for a step's integers. Every integer dtype holds them.
 _MARK = 101
 _SAME = ("alias", "clone", "lift_fresh", "view", "_unsafe_view", "expand", "squeeze", "positive")
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None, "scalar_tensor": None}
@@ -72,9 +72,9 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 
 class _Ops(DispatchMode):
-    def __init__(self, calls: Calls, line: str, integer: Integer | None) -> None:
+    def __init__(self, calls: Calls, line: str, integers: dict[int, Integer]) -> None:
         super().__init__()
-        self.calls, self.line, self.integer = calls, line, integer
+        self.calls, self.line, self.integers = calls, line, integers
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords, name = kwargs or {}, func.overloadpacket.__name__
@@ -102,7 +102,7 @@ class _Ops(DispatchMode):
 
     def read(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
-            return self.integer if self.integer and type(value) is int and value == _MARK else value
+            return self.integers.get(value, value) if type(value) is int else value
         if id(value) in self.calls.known:
             return self.calls.known[id(value)][1]
         return self.calls.add(Call("full", value.dtype, (self.read(value.item()),)))
@@ -165,14 +165,14 @@ class Calls:
             else value
         )
 
-    def _gather(self, tensor: Any, pairs: list[Any], line: str) -> Node:
+    def _gather(self, tensor: Any, axes: list[Any], line: str) -> Node:
         """Its arguments are the tensor, the place in that, and the indices as they were given."""
         place, stride = None, None
-        indices = [self._as_node(index) for index in pairs[::2]]
+        indices = [self._as_node(index) for index in axes[::3]]
         for axis in reversed(range(len(indices))):
             if self.dtype(indices[axis]) not in (torch.int64, torch.int32):
                 raise Unfusable(f"the code{line} indexes with {self.dtype(indices[axis])}")
-            index, size = self._long(indices[axis]), self._as_node(pairs[2 * axis + 1])
+            index, size = self._long(indices[axis]), self._as_node(axes[3 * axis + 1])
             term = self._integral("remainder.Tensor", index, size)
             # Inside the axis, an index is its remainder, or that less the size.
             wrapped = self._integral("sub.Tensor", term, size)
@@ -182,11 +182,15 @@ class Calls:
             outside = self._integral("logical_and.default", *sides, dtype=torch.bool)
             message = f"an index{line} is out of bounds for dimension {axis} of a captured tensor"
             self.checks.append(Check(outside, "IndexError", message, len(self.results)))
+            if axes[3 * axis + 2]:
+                continue
             term = term if stride is None else self._integral("mul.Tensor", term, stride)
             place = term if place is None else self._integral("add.Tensor", place, term)
             stride = size if stride is None else self._integral("mul.Tensor", stride, size)
         plain = tuple(self.calls[index.index].op for index in indices)
-        return self.add(Call("gather", tensor[1], (tensor, place, plain), (), line))
+        return self.add(
+            Call("gather", tensor[1], (tensor, place or self._as_node(0), plain), (), line)
+        )
 
     def _step(self, function: Any, arguments: Any, keywords: Any, line: str) -> Node:
         if function in (*INDICES, "score"):
@@ -198,6 +202,8 @@ class Calls:
         if function == "gather":
             return self._gather(arguments[0], [self._argument(*own) for own in arguments[1:]], line)
 
+        integers: dict[int, Integer] = {}
+
         def made_up(value: Any) -> Any:
             if isinstance(value, Node):
                 tensor = torch.ones((), dtype=self.dtype(value), device="cpu")
@@ -205,13 +211,15 @@ class Calls:
                 return tensor
             if isinstance(value, torch.device):
                 return torch.device("cpu")
-            return _MARK if isinstance(value, Integer) else value
+            if isinstance(value, Integer):
+                integers[mark := _MARK + len(integers)] = value
+                return mark
+            return value
 
         given = [self._argument(*own) for own in arguments]
         args = [made_up(value) for value in given]
         named = {name: made_up(self._argument(*own)) for name, own in keywords}
-        integer = next((value for value in given if isinstance(value, Integer)), None)
-        with (ops := _Ops(self, line, integer)):
+        with (ops := _Ops(self, line, integers)):
             found = (
                 getattr(Tensor, function)(*args, **named)
                 if isinstance(function, str)

@@ -31,12 +31,15 @@ def _run(
 ) -> Any:
     if op in ("b", "h", "i", "j"):
         return _index(op, args[0], query, keys)
+    if op == "full" and isinstance(args[0], Tensor):  # a size, under torch.jit.trace
+        return args[0].reshape(1, 1, 1).to(query.device, dtype)
     if op == "full":
         return query.new_full((1, 1, 1), args[0], dtype=dtype)
     if op in ("tensor", "table"):
         return args[0].reshape(1, 1, -1).to(query.device)
-    if op == "gather":  # on a CPU, this op's gradient is summed in a fixed order
-        return args[0].reshape(-1).index_select(0, args[1].flatten()).view(args[1].shape)
+    if op == "gather":  # on a CPU, this op's gradient is summed in a fixed order, in its dtype
+        table = args[0].to(compute_dtype(dtype)) if args[0].requires_grad else args[0]
+        return table.reshape(-1).index_select(0, args[1].flatten()).view(args[1].shape).to(dtype)
     if op == "_to_copy.default":
         return args[0].to(dtype)
     name, overload = op.split(".")

@@ -119,11 +119,14 @@ class _Function:
             return value
         dtypes = {call.dtype, *(self.calls[own].dtype for own in operands)}
         jumps = call.name in _JUMPS or not call.dtype.is_floating_point
-        if torch.float64 in dtypes - {self.wide} and not self.sources.active[index]:
+        if torch.float64 in dtypes - {self.wide} and not (
+            self.sources.active[index] or call.op == "gather"
+        ):
             raise Unfusable(f"aten.{call.name}{call.line} needs float64")
         if jumps and operands & self.inexact:
             raise Unfusable(f"aten.{call.name}{call.line} could jump on a rounding error")
-        rounds = call.name not in _EXACT or (call.dtype != self.wide and call.name != "gather")
+        exact = call.name in _EXACT or (call.name == "pow" and call.args[1] == 2)
+        rounds = not exact or (call.dtype != self.wide and call.name != "gather")
         if not jumps and (rounds or operands & self.inexact):
             self.inexact.add(index)
         return value

@@ -12,7 +12,7 @@ from recurra._core import library, memory, routing
 from recurra._core.dtypes import Tensors, compute_dtype
 from recurra._core.op import Op
 from recurra._core.routing import Route
-from recurra._flex import cpu, reference, validate
+from recurra._flex import reference, validate
 from recurra._flex.config import FIXED, FlexConfig, Inputs, split
 
 
@@ -43,13 +43,13 @@ class FlexOp(Op):
 
     def forward(self, route: Route, tensors: Tensors, save: bool) -> Any:
         results, reserve = self.new_results(tensors), self.new_reserve(tensors) if save else None
-        cpu.forward(self.config, tensors, results, reserve)
+        self.backend(route).forward(self.config, tensors, results, reserve)
         return results, reserve
 
     def backward(
         self, route: Route, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Tensors
     ) -> Tensors:
-        return cpu.backward(self.config, tensors, reserve, incoming, needs)
+        return self.backend(route).backward(self.config, tensors, reserve, incoming, needs)  # type: ignore[no-any-return]
 
     def arguments(self, tensors: Tensors) -> Sequence[Any]:
         return *tensors[:FIXED], list(tensors[FIXED:]), *self.config

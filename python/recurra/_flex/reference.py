@@ -67,7 +67,7 @@ def attend(
 
     def scores_where(allowed: Tensor) -> Tensor:
         live, used = allowed.any(-1, keepdim=True), allowed.any(-2).unsqueeze(-1)
-        scores = query.where(live, 0) @ key.where(used, 0).mT * config.scale
+        scores = query.where(live, 0) @ key.where(used, 0).transpose(-2, -1) * config.scale
         return (score_mod(scores, allowed) if score_mod else scores).where(allowed, -torch.inf)
 
     if score_mod:  # it may exclude more, and a NaN there must not meet a gradient of zero

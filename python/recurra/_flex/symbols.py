@@ -9,7 +9,8 @@ too, where a tensor is (its index among the call's tensors, its dtype, whether i
 
     "b", "h", "i", "j", "score"   the functions' arguments; the last has its dtype
     "tensor"                      a captured tensor of one number
-    "gather"                      a captured tensor, and then an index and a size for each axis
+    "gather"                      a captured tensor; then for each axis an index, a size, and
+                                  whether the tensor only repeats along it
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from numbers import Real
 from types import FrameType
 from typing import Any
 
@@ -34,6 +36,7 @@ _VALUES = (bool, str, type(None), torch.dtype, torch.device, torch.layout, torch
 # An integer beside one of these is a number of the call, so another one needs no new program.
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 _ARITHMETIC += ("and", "or", "xor", "lshift", "rshift")  # type: ignore[assignment]
+_CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
@@ -86,8 +89,9 @@ class Recording:
         return Symbol(self, len(self.steps) - 1)
 
     def apply(self, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Symbol:
-        named = [(name, self.argument(value)) for name, value in keywords.items()]
-        return self.add(function, [self.argument(value) for value in args], named)
+        varies = function in _CLAMPS or function is torch.clamp or function is torch.clip
+        named = [(name, self.argument(value, varies)) for name, value in keywords.items()]
+        return self.add(function, [self.argument(value, varies) for value in args], named)
 
     def tensor(self, tensor: Tensor) -> tuple[int, torch.dtype, bool]:
         if tensor.dim() and tensor.device != self.device:
@@ -117,6 +121,8 @@ class Recording:
             return "value", (), ""
         if hasattr(type(value), "__index__") and not isinstance(value, Tensor):
             return self.argument(operator.index(value), varies)
+        if isinstance(value, Real):
+            return self.argument(float(value))
         raise Unfusable(f"the code{users_line()} computes with more than one number at a time")
 
     def index(self, tensor: Tensor, given: list[Any], more: Any) -> Symbol | Indexed:
@@ -128,10 +134,15 @@ class Recording:
             return Indexed(self, tensor, indices)
         if len(indices) > tensor.dim() or tensor.numel() == 0:
             raise Unfusable(f"the code{users_line()} indexes past a tensor's axes")
-        arguments: list[Any] = [self.tensor(tensor)]
+        arguments: list[Any] = []
         for axis, index in enumerate(indices):
-            arguments += [self.argument(index, True), self.integer(tensor.shape[axis])]
-        return self.add("gather", arguments)
+            size, repeats = (
+                tensor.shape[axis],
+                bool(tensor.stride(axis) == 0 and not tensor.requires_grad),
+            )
+            arguments += [self.argument(index, True), self.integer(size), self.argument(repeats)]
+            tensor = tensor.narrow(axis, 0, 1) if repeats else tensor
+        return self.add("gather", [self.tensor(tensor), *arguments])
 
 
 def _is_whole(index: Any) -> bool:
@@ -147,8 +158,8 @@ class Indexed:
     def __getitem__(self, more: Any) -> Symbol | Indexed:
         return self.recording.index(self.tensor, self.indices, more)
 
-    def __iter__(self) -> Any:  # Python would otherwise index it for ever
-        raise Unfusable(f"the code{users_line()} computes with more than one number at a time")
+    def __iter__(self) -> Any:
+        return iter([self[index] for index in range(self.tensor.shape[len(self.indices)])])
 
 
 def _recording_of(values: Sequence[Any]) -> Any:
@@ -177,6 +188,27 @@ class Symbol:
     @property
     def device(self) -> torch.device:
         return self.recording.device
+
+    def dim(self) -> int:
+        return 0
+
+    def numel(self) -> int:
+        return 1
+
+    def size(self) -> torch.Size:
+        return self.shape
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for it. So does torch's C++, which would then read a tensor."""
+        if is_dynamo_compiling():
+            return Symbol
+        code = sys._getframe(1).f_code
+        if code is torch.is_tensor.__code__:
+            return Tensor
+        if "isinstance" in code.co_names and not is_library(code.co_filename):
+            raise Unfusable(f"the code{users_line()} may ask for a value's type")
+        return Symbol
 
     def __bool__(self) -> bool:
         raise Unfusable(f"the code{users_line()} branches on a value")
@@ -224,6 +256,16 @@ def _operator(name: str, varies: bool) -> Callable[..., Symbol]:
     return method
 
 
+def _in_place(name: str) -> Callable[..., Symbol]:
+    def method(self: Symbol, other: Any) -> Symbol:
+        self.index = getattr(self, name)(other).index
+        return self
+
+    return method
+
+
+for _name in (*_ARITHMETIC, "pow"):
+    setattr(Symbol, f"__i{_name}__", _in_place(f"__{_name}__"))
 for _name in (*_ARITHMETIC, *[f"r{own}" for own in _ARITHMETIC], *_COMPARISONS):
     setattr(Symbol, f"__{_name}__", _operator(f"__{_name}__", True))
 for _name in ("pow", "rpow", "neg", "pos", "abs", "invert"):

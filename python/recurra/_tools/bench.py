@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="ROW",
         help="a name, a pattern such as '*-step', a module such as lstm, or a family: recurrence, "
-        "options, loops, attention, flex, mix, decoder or cells (default: all that suit the device)",
+        "options, loops, attention, flex, mix, decoder or cells (default: all for the device)",
     )
     add("--list", action="store_true", help="list the rows, and time nothing")
     add(

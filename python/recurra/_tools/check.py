@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from recurra._core import extension
+from recurra._core import cuda_extension, extension
 from recurra._core.dtypes import KERNEL_DTYPES
-from recurra._core.routing import why_unavailable
+from recurra._core.routing import strategy, why_unavailable
 from recurra._core.table import format_table
+from recurra._recurrence.cuda import ON_TENSOR_CORES
 from recurra._tools.machine import describe_machine
 from recurra._tools.oracle import (
     attention_cases,
@@ -44,6 +45,7 @@ class _Target(NamedTuple):
     cases: Sequence[Any]
     dtypes: Sequence[torch.dtype] = KERNEL_DTYPES
     setting: Callable[[], AbstractContextManager[None]] = nullcontext
+    tf32: bool = False  # whether float32 is multiplied in TF32
 
 
 def _capability(text: str) -> int:
@@ -82,12 +84,15 @@ def _targets() -> Iterator[_Target]:
     for index in range(torch.cuda.device_count()):
         if not why_unavailable("triton", torch.device("cuda", index)):
             yield _Target(f"triton (cuda:{index})", "triton", f"cuda:{index}", CASES)
-        if own := cuda_cases.cases_for(torch.device("cuda", index)):
-            yield _Target(f"cuda (cuda:{index})", "cuda", f"cuda:{index}", own, cuda_cases.DTYPES)
+        for name in cuda_extension.STRATEGIES:
+            if own := cuda_cases.cases_for(name, torch.device("cuda", index)):
+                title, setting = f"cuda {name} (cuda:{index})", functools.partial(strategy, name)
+                given = (own, cuda_cases.DTYPES, setting, name in ON_TENSOR_CORES)
+                yield _Target(title, "cuda", f"cuda:{index}", *given)
 
 
 def _judged(target: _Target, oracle: Callable[..., Oracle], dtype: Any, case: Problem) -> Verdict:
-    return oracle(case, dtype).judge(target.backend, target.device)
+    return oracle(case, dtype, target.tf32).judge(target.backend, target.device)
 
 
 def _runs() -> Iterator[tuple[_Target, str, Callable[[Any], Verdict]]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from recurra._attention.validate import as_config
 from recurra._core import checks
 from recurra._core.autocast import autocast_dtype, cast
+from recurra._core.modes import quiet_tracer
 from recurra._flex import call, gpu, program, validate
 from recurra._flex.config import FlexConfig
 
@@ -53,6 +54,7 @@ def flex_attention(
     Gradients reach the query, key, value and the tensors that `score_mod` captures. A query with no
     key gives zeros, and a log-sum-exp of minus infinity.
     """
+    quiet_tracer()
     validate.check_tensors(query, key, value)
     checks.check_flag("return_lse", return_lse)
     if return_aux is not None and (return_lse or not hasattr(return_aux, "max_scores")):

@@ -67,9 +67,9 @@ class _Flex(Workload):
         mask_mod, score_mod, by_head = self.variant
         heads = self.row.heads if by_head or not mask_mod else 1
         b, h, i, j = indices((1, heads, self.row.steps, self.row.steps), self.device)
-        mask = mask_mod and mask_mod(b, h, i, j)
+        mask, (query, key, value) = mask_mod and mask_mod(b, h, i, j), self.tensors
         return lambda: scaled_dot_product_attention(
-            *self.tensors, mask if mask_mod else score_mod(0, b, h, i, j)
+            query, key, value, mask if mask_mod else score_mod(0, b, h, i, j)
         )
 
     def contender(self, name: str) -> Contender:
@@ -88,7 +88,8 @@ class _Flex(Workload):
         if self.variant.mask_mod and self.variant.score_mod:
 
             def formula() -> Tensor:
-                return dense_attention(*self.tensors, *self.variant[:2])[0]
+                query, key, value = self.tensors
+                return dense_attention(query, key, value, *self.variant[:2])[0]
 
             all_of = {**all_of, TORCH: self.passes(formula, self.wanted, self.incoming)}
         return super().check(all_of)

@@ -50,15 +50,18 @@ LARGE_MMA_LAYERS = (
 )
 
 
-def cases_for(device: torch.device) -> Sequence[Case]:
-    """Those that this card can run."""
-    cell, layer = (RNNConfig(LSTM, 1, 301, single_step=single) for single in (True, False))
-    kinds = (
-        (cell, CELLS + STEPS + LARGE_CELLS + LARGE_STEPS),
-        (layer._replace(hidden_size=64), LAYERS),
-        (layer, LARGE_LAYERS),
-    )
-    usable = (
-        own for config, own in kinds if not cuda.why_not(config, 1, torch.float32, device, False)
-    )
-    return [case for own in usable for case in own]
+def cases_for(strategy: str, device: torch.device) -> Sequence[Case]:
+    """Those of one strategy that this card can run."""
+    small, large = {
+        "cell": (CELLS + STEPS, LARGE_CELLS + LARGE_STEPS),
+        "cluster": (LAYERS, LARGE_LAYERS),
+    }.get(strategy, (MMA_LAYERS, LARGE_MMA_LAYERS))
+
+    def fits(width: int) -> bool:
+        """In float32. TF32 may be off, so twice the width in 16 bits stands for that."""
+        on_cores = strategy in cuda.ON_TENSOR_CORES
+        config = RNNConfig(LSTM, 1, width << on_cores, single_step=strategy == "cell")
+        dtype = torch.float16 if on_cores else torch.float32
+        return strategy in cuda.legal_strategies(config, 1, dtype, device)
+
+    return [case for own in (small, large) for case in own if fits(case.hidden_size)]
