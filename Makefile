@@ -80,6 +80,7 @@ example: build
 figures: build
 	$(BIN)/pip install --quiet jax
 	$(BIN)/python benchmarks/hugging_face.py
+	$(BIN)/recurra bench --device cpu --seconds 4 --compile flex --json benchmarks/results/flex.json
 	$(BIN)/recurra bench --device cpu --seconds 6 --memory --compile \
 		--json benchmarks/results/cpu.json --chart docs/speed-up.png
 
