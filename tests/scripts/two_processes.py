@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from zoo import MODELS, Model, inputs, total
+from zoo import MODELS, Model, flex, inputs, total
 
 import recurra
 
@@ -27,6 +27,16 @@ def looped(cell, x, _):
 
 # Wide enough for its steps to share one GEMM for the weights' gradients.
 MODELS["loop"] = (lambda: recurra.nn.GRUCell(36, 32), looped)
+
+
+class Flex(torch.nn.Sequential):
+    """FSDP gathers the weights that `score_mod` captures only while their module is called."""
+
+    def forward(self, x, lengths):
+        return flex(self[0], x, lengths)
+
+
+MODELS["flex"] = (lambda: Flex(torch.nn.Linear(6, 6)), lambda module, *given: module(*given))
 
 
 def sharded(model):
