@@ -165,7 +165,7 @@ class Calls:
             else value
         )
 
-    def _gather(self, tensor: Any, axes: list[Any], line: str) -> Node:
+    def _look_up(self, tensor: Any, axes: list[Any], line: str) -> Node:
         """Its arguments are the tensor, the place in that, and the indices as they were given."""
         place, stride = None, None
         indices = [self._as_node(index) for index in axes[::3]]
@@ -200,7 +200,9 @@ class Calls:
         if function == "tensor":
             return self.add(Call("tensor", arguments[0][1], arguments))
         if function == "gather":
-            return self._gather(arguments[0], [self._argument(*own) for own in arguments[1:]], line)
+            return self._look_up(
+                arguments[0], [self._argument(*own) for own in arguments[1:]], line
+            )
 
         integers: dict[int, Integer] = {}
 
