@@ -6,7 +6,7 @@
 
 #include "attention/softmax.h"
 #include "flex/layout.h"
-#include "simd/gemm.h"
+#include "simd/dots.h"
 
 namespace recurra::RECURRA_ISA {
 
@@ -48,8 +48,16 @@ class GroupRows {
     }
   }
 
-  // The product of each of `count` keys' rows with each of these.
-  void multiply(Rows<T> keys, Index count, Rows<T> to) const {
+  // The product of each of `count` keys' rows with each of the first `queries` of these.
+  void multiply(Rows<T> keys, Index count, Index queries, Rows<T> to) const {
+    if (queries <= kFewQueries) {
+      T found[kFewQueries][kChunkKeys];
+      dots<T>(queries, rows, keys.data, count, keys.stride, nullptr, {found[0], kChunkKeys});
+      for (Index k = 0; k < count; ++k) {
+        for (Index q = 0; q < queries; ++q) to[k][q] = found[q][k];
+      }
+      return;
+    }
     // The softmax turns an error in a sum into a relative one, so long sums go in short pieces.
     constexpr Index kSumDepth = 128;
     gemm(count, width_, keys.left(), Right<T>::row_major(columns, lanes_), to, {}, kSumDepth);
@@ -59,6 +67,8 @@ class GroupRows {
 
  private:
   static constexpr int L = kLanes<T>;
+  // So few would leave most lanes of the GEMM idle, as in decoding.
+  static constexpr Index kFewQueries = L / 2;
   const Index lanes_, width_;
 };
 
@@ -67,20 +77,24 @@ class KeyChunk {
  public:
   KeyChunk(Scratch& scratch, const Attention& p)
       : lanes(lanes_for<T>(p)),
-        scores(take_matrix(scratch)),
+        scores(take_dense(scratch, lanes)),
         p_(p),
-        key_copies_(take_rows<T>(scratch, kChunkKeys, p.width)),
-        value_copies_(take_rows<T>(scratch, kChunkKeys, p.value_width)) {}
+        key_copies_(take_dense(scratch, round_up(p.width, L))),
+        value_copies_(take_dense(scratch, round_up(p.value_width, L))) {}
 
   // With a row for each key, and no gaps.
-  Rows<T> take_matrix(Scratch& scratch) const {
-    return {scratch.make<T>(kChunkKeys * lanes + L), lanes};
+  static Rows<T> take_dense(Scratch& scratch, Index columns) {
+    return {scratch.make<T>(kChunkKeys * columns + L), columns};
   }
 
   template <class F>
   void for_each(const Head<T>& head, Segments segments, F&& f) {
     count = 0;
     for (const Segment* own = segments.data; own < segments.data + segments.count; ++own) {
+      // Keys on both sides of a gap must be copied, which costs more than a short chunk.
+      if (2 * count >= kChunkKeys && own->first > keys[count - 1] + 1 && is_consecutive()) {
+        finish(head, f);
+      }
       for (Index k = own->first; k < own->first + own->count; ++k) {
         if (count == kChunkKeys) finish(head, f);
         keys[count] = k, bits[count++] = own->bits;
@@ -89,26 +103,23 @@ class KeyChunk {
     if (count) finish(head, f);
   }
 
-  bool is_consecutive() const { return keys[count - 1] - keys[0] == count - 1; }
+  bool is_consecutive() const { return TileKeys{keys, count}.is_consecutive(); }
 
   // `score` where key k is seen by the queries of a vector, and kExcluded elsewhere.
   static RECURRA_INLINE Vec<T> masked(Vec<T> score, QueryBits seen, Bits<T> lane_bits) {
     return (lane_bits & seen) != 0 ? score : splat(kExcluded<T>);
   }
 
-  // score_mod can exclude a key from every query, and zero times its NaN would reach them all.
-  // `is_unseen(k)` is asked only where that might happen.
-  template <class F>
-  void clear_unseen(Rows<T>& rows, bool of_keys, F&& is_unseen) const {
+  // score_mod can exclude a key from every query, and zero times its NaN would reach them all. Such
+  // a key has only `mark` in its row of `marks`.
+  void clear_unseen(Rows<T>& rows, bool of_keys, Rows<T> marks, T mark) const {
+    const auto is_unseen = [&](Index k) {
+      return std::all_of(marks[k], marks[k] + lanes, [&](T own) { return own == mark; });
+    };
+    Index seen = 0;
+    while (seen < count && !is_unseen(seen)) ++seen;
+    if (seen == count) return;
     const Index width = of_keys ? p_.width : p_.value_width;
-    Vec<T> probes[4] = {};
-    for (Index at = 0; at < width; at += L) {
-      for (Index k = 0; k < count; k += 4) {
-        RECURRA_UNROLL
-        for (int i = 0; i < 4; ++i) probes[i] += load(rows[smaller(k + i, count - 1)] + at) * T(0);
-      }
-    }
-    if (total(probes[0] + probes[1] + probes[2] + probes[3]) == 0) return;
     const Rows<T> copies = of_keys ? key_copies_ : value_copies_;
     for (Index k = 0; k < count; ++k) {
       is_unseen(k) ? zero_row(copies[k], width) : load_row(copies[k], as_row(rows[k]), width);

@@ -25,7 +25,7 @@ class FlexForward {
     score_.begin(group);
     Rows<T> so_far;
     chunk_.for_each(head, segments, [&] {
-      queries_.multiply(chunk_.key_rows, chunk_.count, chunk_.scores);
+      queries_.multiply(chunk_.key_rows, chunk_.count, queries, chunk_.scores);
       std::copy_n(tops_, kGroupQueries, earlier_tops_);
       p_.code->score ? modify(fault) : mask(chunk_.scores.data, {0, chunk_.count});
       for (Index at = 0; at < queries; at += L) weigh(head, group.queries.begin, at);
@@ -43,17 +43,13 @@ class FlexForward {
   static constexpr int L = kLanes<T>;
 
   void modify(std::atomic<Index>& fault) {
-    const Index lanes = chunk_.lanes;
     for (Index first = 0; first < chunk_.count; first += kTileKeys) {
       const Index count = smaller(kTileKeys, chunk_.count - first);
-      const T* results = score_.forward(chunk_.keys + first, count, chunk_.scores[first]);
+      const T* results = score_.forward({chunk_.keys + first, count}, chunk_.scores[first]);
       note_fault(fault, score_.fault(chunk_.bits + first, count));
       mask(results, {first, first + count});
     }
-    chunk_.clear_unseen(chunk_.value_rows, false, [&](Index k) {
-      const T* row = chunk_.scores[k];
-      return std::all_of(row, row + lanes, [](T score) { return score == kExcluded<T>; });
-    });
+    chunk_.clear_unseen(chunk_.value_rows, false, chunk_.scores, kExcluded<T>);
   }
 
   // Sets the scores of some of the chunk's keys, and raises each query's largest.

@@ -1,34 +1,14 @@
-// Runs a function on a tile of a few keys by a group's queries, which lie along the lanes.
-//
-// Each instruction has a buffer of its own, with a row for each key.
+// Runs a function on a tile. Each instruction has a buffer of its own. That of a separable integer
+// is written only if another instruction needs it.
 #pragma once
 
 #include <algorithm>
 
 #include "cell/instructions.h"
-#include "flex/integers.h"
+#include "flex/source_sums.h"
+#include "flex/tables.h"
 
 namespace recurra::RECURRA_ISA {
-
-// A bit for each of a group's queries.
-using QueryBits = std::uint32_t;
-constexpr Index kGroupQueries = 32;
-// Each buffer then takes 4 KiB in float32, so a small function stays in the level-1 cache.
-constexpr Index kTileKeys = 32;
-
-// Consecutive queries of one head.
-struct QueryGroup {
-  Index sequence, head;
-  Range queries;
-
-  QueryBits all() const { return ~QueryBits{0} >> (kGroupQueries - queries.size()); }
-};
-
-// The length of a key's row: a whole group, or fewer vectors if those hold all the queries.
-template <class T>
-Index lanes_for(const Attention& p) {
-  return smaller(kGroupQueries, round_up(p.queries, kLanes<T>));
-}
 
 // Where a thread adds up a source's gradient. A table whose places have one writer has no sums.
 using SourceSums = double* const*;
@@ -43,7 +23,7 @@ class TileInterpreter {
         sources_(functions.sources.data()),
         keys_(p.keys),
         lanes_(lanes_for<T>(p)),
-        values_(scratch.take<void*>(f.instructions.size())) {
+        values_(scratch.make<Value>(f.instructions.size())) {
     const Index count = kTileKeys * lanes_;
     for (std::size_t i = 0; i < f.instructions.size(); ++i) {
       const flex::Instruction& own = f.instructions[i];
@@ -52,8 +32,10 @@ class TileInterpreter {
         std::fill_n(buffer, count, number);
         return buffer;
       };
-      if (own.integer) values_[i] = filled(own.op == flex::Op::integer ? own.data : 0);
-      if (!own.integer) values_[i] = filled(T(own.op == flex::Op::number ? own.number : 0));
+      const Index integer = own.op == flex::Op::integer ? own.data : 0;
+      const T number = own.op == flex::Op::number ? own.number : 0;
+      values_[i].buffer = own.integer ? static_cast<void*>(filled(integer)) : filled(number);
+      if (own.integer) values_[i].separable.set_uniform(integer);
       if (reads(own, flex::Axis::kDistance)) by_distance_ = true;
     }
   }
@@ -61,30 +43,38 @@ class TileInterpreter {
   void begin(const QueryGroup& group) {
     group_ = group;
     for (Index i = 0; i < f_.gradient; ++i) {
-      if (reads(f_.instructions[i], flex::Axis::kNone) ||
-          reads(f_.instructions[i], flex::Axis::kQuery)) {
-        typed(i, [&](auto* to, const auto* from) { load_fixed(i, to, from); });
+      const flex::Instruction& own = f_.instructions[i];
+      if (reads(own, flex::Axis::kNone) || reads(own, flex::Axis::kQuery)) {
+        load_source(i, {nullptr, kTileKeys});
       }
     }
   }
 
-  // Whether the function is known to give the same for two keys.
-  bool is_alike(Index key, Index other) const {
-    if (by_distance_) return false;
-    for (const flex::Instruction& own : f_.instructions) {
-      if (!reads(own, flex::Axis::kKey)) continue;
-      const auto differ = [&](auto bits) {
-        const char* row = sources_[own.data].data + start(own) * sizeof bits;
-        return std::memcmp(row + key * sizeof bits, row + other * sizeof bits, sizeof bits) != 0;
-      };
-      if (own.integer ? differ(Index{}) : differ(T{})) return false;
+  // The end of the first keys, for which the function is known to give the same. It looks ever
+  // further ahead, so that one source's long run is not read again for each of another's.
+  Index end_of_alike(Range keys) const {
+    Index end = keys.begin + 1;
+    for (Index ahead = 1, limit = end; !by_distance_ && end == limit && end < keys.end;
+         ahead *= 8) {
+      const Index from = std::exchange(end, limit = smaller(end + ahead, keys.end));
+      for (const flex::Instruction& own : f_.instructions) {
+        if (!reads(own, flex::Axis::kKey)) continue;
+        const auto shorten = [&](auto bits) {
+          const char* row = sources_[own.data].data + start(own) * sizeof bits;
+          const char* first = row + keys.begin * sizeof bits;
+          Index key = from;
+          while (key < end && !std::memcmp(first, row + key * sizeof bits, sizeof bits)) ++key;
+          end = key;
+        };
+        own.integer ? shorten(Index{}) : shorten(T{});
+      }
     }
-    return true;
+    return end;
   }
 
-  // Gives the results of at most kTileKeys keys. `scores` must have room for that many.
-  const T* forward(const Index* keys, Index count, T* scores = nullptr) {
-    run({0, f_.gradient}, keys, count, scores);
+  // `scores` must have room for kTileKeys keys.
+  const T* forward(TileKeys keys, T* scores = nullptr) {
+    run({0, f_.gradient}, keys, scores);
     return floats(f_.result);
   }
 
@@ -93,8 +83,11 @@ class TileInterpreter {
     for (const flex::Link& check : f_.checks) {
       const flex::Instruction& own = f_.instructions[check.value];
       if (own.op == flex::Op::source && !sources_[own.data].data) continue;
-      for (Index k = 0; k < count; ++k) {
-        if (truths(floats(check.value) + k * lanes_) & bits[k]) return check.other;
+      const T* flags = floats(check.value);
+      Bits<T> any{};
+      for (Index at = 0; at < count * lanes_; at += L) any |= bit_cast<Bits<T>>(load(flags + at));
+      for (Index k = 0, end = greatest(any) ? count : 0; k < end; ++k) {
+        if (truths(flags + k * lanes_) & bits[k]) return check.other;
       }
     }
     return flex::kNoFault;
@@ -113,10 +106,9 @@ class TileInterpreter {
   }
 
   // For the tile that `forward` ran last. Turns `grads` from the result's gradient into the
-  // scores'. Where a probability is zero nothing is added, whatever the function gave there.
-  void backward(const Index* keys, Index count, const T* probabilities, T* grads, SourceSums sums) {
-    const Index numbers = count * lanes_;
-    run({f_.gradient, Index(f_.instructions.size())}, keys, count, grads);
+  // scores'.
+  void backward(TileKeys keys, const T* probabilities, T* grads, SourceSums sums) {
+    run({f_.gradient, Index(f_.instructions.size())}, keys, grads);
     T* of_scores = nullptr;
     for (const flex::Link& link : f_.gradients) {
       T* grad = floats(link.value);
@@ -124,23 +116,22 @@ class TileInterpreter {
       if (own.op == flex::Op::score) {
         of_scores = grad;
       } else if (sources_[own.data].gradient) {
-        add_gradient(own, keys, count, {grad, probabilities}, sums[own.data]);
+        add_gradient(own, keys, {grad, probabilities}, sums[own.data]);
       }
     }
-    for (Index at = 0; of_scores != grads && at < numbers; at += L) {
-      store(grads + at, of_scores ? Gradient{of_scores, probabilities}.vector(at) : Vec<T>{});
+    const TileGradient<T> found{of_scores, probabilities};
+    for (Index at = 0; of_scores != grads && at < keys.count * lanes_; at += L) {
+      store(grads + at, of_scores ? found.vector(at) : Vec<T>{});
     }
   }
 
  private:
   static constexpr int L = kLanes<T>;
 
-  struct Gradient {
-    const T *values, *probabilities;
-
-    RECURRA_INLINE Vec<T> vector(Index at) const {
-      return load(probabilities + at) == 0 ? Vec<T>{} : load(values + at);
-    }
+  struct Value {
+    void* buffer;
+    Separable separable;
+    bool is_unwritten;
   };
 
   // A source of zeros is never loaded.
@@ -148,7 +139,7 @@ class TileInterpreter {
     return own.op == flex::Op::source && kinds_[own.data].axis == axis && sources_[own.data].data;
   }
 
-  T* floats(Index value) const { return static_cast<T*>(values_[value]); }
+  T* floats(Index value) const { return static_cast<T*>(values_[value].buffer); }
   Index start(const flex::Instruction& own) const {
     return sources_[own.data].start(group_.sequence, group_.head);
   }
@@ -160,7 +151,7 @@ class TileInterpreter {
     const flex::Instruction& own = f_.instructions[i];
     const char* data = sources_[own.data].data;
     if (own.integer) {
-      f(static_cast<Index*>(values_[i]), reinterpret_cast<const Index*>(data) + start(own));
+      f(static_cast<Index*>(values_[i].buffer), reinterpret_cast<const Index*>(data) + start(own));
     } else {
       f(floats(i), reinterpret_cast<const T*>(data) + start(own));
     }
@@ -183,116 +174,130 @@ class TileInterpreter {
     }
   }
 
-  template <class U>
-  void load_fixed(Index i, U* to, const U* from) const {
-    for (Index k = 0; k < kTileKeys; ++k, to += lanes_) {
-      if (kinds_[f_.instructions[i].data].axis == flex::Axis::kNone) {
-        fill_lanes(to, *from);
-      } else {
-        copy_lanes(to, from + group_.queries.begin);
-      }
+  void* written(Index i) {
+    Value& value = values_[i];
+    if (std::exchange(value.is_unwritten, false)) {
+      value.separable.write(static_cast<Index*>(value.buffer), lanes_);
     }
+    return value.buffer;
   }
 
-  void run(Range instructions, const Index* keys, Index count, T* given) {
+  void separate(Separable& to, flex::Axis axis, const Index* from, TileKeys keys) const {
+    const Index queries = group_.queries.size();
+    const auto zero = [](Index) { return Index{0}; };
+    if (axis == flex::Axis::kNone) return to.set_uniform(*from);
+    if (axis == flex::Axis::kKey) {
+      return to.set(1, zero, keys.count, [&](Index k) { return from[keys.at[k]]; });
+    }
+    if (axis == flex::Axis::kQuery) {
+      return to.set(queries, [&](Index q) { return from[group_.queries.begin + q]; }, 1, zero);
+    }
+    // A function of the distance is separable where it is a straight line.
+    if (!keys.is_consecutive()) return to.forget();
+    const auto* line = reinterpret_cast<const std::uint64_t*>(from + first_distance(keys.at[0]));
+    for (Index i = 3 - keys.count; i < queries; ++i) {
+      if (line[i] - line[i - 1] != line[i - 1] - line[i - 2]) return to.forget();
+    }
+    to.set(
+        queries, [&](Index q) { return Index(line[q]); }, keys.count,
+        [&](Index k) { return Index(line[-k] - line[0]); });
+  }
+
+  void load_source(Index i, TileKeys keys) {
+    const flex::Axis axis = kinds_[f_.instructions[i].data].axis;
+    typed(i, [&](auto* to, const auto* from) {
+      if constexpr (std::is_same_v<decltype(to), Index*>) {
+        separate(values_[i].separable, axis, from, keys);
+        if ((values_[i].is_unwritten = bool(values_[i].separable))) return;
+      }
+      const auto rows = [&](auto load_row) RECURRA_INLINE_LAMBDA {
+        for (Index k = 0; k < keys.count; ++k) load_row(to + k * lanes_, k);
+      };
+      if (axis == flex::Axis::kDistance) {
+        rows([&](auto* row, Index k) { copy_lanes(row, from + first_distance(keys.at[k])); });
+      } else if (axis == flex::Axis::kQuery) {
+        rows([&](auto* row, Index) { copy_lanes(row, from + group_.queries.begin); });
+      } else {
+        rows([&](auto* row, Index k) { fill_lanes(row, from[keys.at ? keys.at[k] : 0]); });
+      }
+    });
+  }
+
+  Places places_of(const flex::Instruction& gather, TileKeys keys) {
+    const Separable& own = values_[gather.from[0]].separable;
+    const Index length = sources_[gather.data].length;
+    const bool inside = own && own.least() >= 0 && own.most() < length;
+    const void* all = inside ? nullptr : written(gather.from[0]);
+    return {inside ? &own : nullptr,
+            static_cast<const Index*>(all),
+            keys.count,
+            group_.queries.size(),
+            lanes_,
+            std::uint64_t(length)};
+  }
+
+  void run(Range instructions, TileKeys keys, T* given) {
     using flex::Op;
-    const Index numbers = count * lanes_;
+    const Index numbers = keys.count * lanes_;
     for (Index i = instructions.begin; i < instructions.end; ++i) {
       const flex::Instruction& own = f_.instructions[i];
-      void* from[3] = {};
-      for (std::size_t j = 0; j < own.from.size(); ++j) from[j] = values_[own.from[j]];
       if (own.op == Op::score || own.op == Op::gradient) {
-        if (given) values_[i] = given;
+        if (given) values_[i].buffer = given;
       } else if (own.op == Op::pointwise) {
         const Operand whole{0, 0, numbers};
         const Instruction row{own.pointwise, whole, 3, {whole, whole, whole}, {}};
         RowInstruction<T> pointwise(row, 1);
         pointwise.to = {floats(i), 0};
-        for (int j = 0; j < 3; ++j) pointwise.from[j] = {static_cast<T*>(from[j]), 0};
-        pointwise.run(nullptr);
-      } else if (reads(own, flex::Axis::kKey)) {
-        typed(i, [&](auto* to, const auto* row) {
-          for (Index k = 0; k < count; ++k) fill_lanes(to + k * lanes_, row[keys[k]]);
-        });
-      } else if (reads(own, flex::Axis::kDistance)) {
-        typed(i, [&](auto* to, const auto* row) {
-          for (Index k = 0; k < count; ++k)
-            copy_lanes(to + k * lanes_, row + first_distance(keys[k]));
-        });
-      } else if (own.op == Op::gather) {
-        const std::uint64_t length = sources_[own.data].length;
-        const auto* places = static_cast<const std::uint64_t*>(from[0]);
-        typed(i, [&](auto* to, const auto* table) {
-          for (Index n = 0; n < numbers; ++n) to[n] = table[places[n] < length ? places[n] : 0];
-        });
-      } else {
-        run_on_integers<T>(own.op, values_[i], from, round_up(numbers, kIntegerRun));
-      }
-    }
-  }
-
-  void add_gradient(const flex::Instruction& own, const Index* keys, Index count, Gradient grad,
-                    double* sums) const {
-    const flex::Axis axis = kinds_[own.data].axis;
-    const Index queries = group_.queries.size(), first = start(own);
-    if (axis == flex::Axis::kDistance && keys[count - 1] - keys[0] == count - 1) {
-      return add_diagonals(count, grad, sums + first + first_distance(keys[count - 1]));
-    }
-    alignas(64) T row[kGroupQueries] = {};
-    for (Index k = 0; k < count; ++k) {
-      const bool over_keys = axis == flex::Axis::kNone || axis == flex::Axis::kQuery;
-      for (Index at = 0; at < lanes_; at += L) {
-        store(row + at, grad.vector(k * lanes_ + at) + (over_keys ? load(row + at) : Vec<T>{}));
-      }
-      if (over_keys && k + 1 < count) continue;
-      if (axis == flex::Axis::kTable) {
-        scatter(own, static_cast<const std::uint64_t*>(values_[own.from[0]]) + k * lanes_, row,
-                sums);
-      } else if (axis == flex::Axis::kNone || axis == flex::Axis::kKey) {
-        Vec<T> sum{};
-        for (Index at = 0; at < lanes_; at += L) sum += load(row + at);
-        sums[first + (over_keys ? 0 : keys[k])] += total(sum);
-      } else {
-        double* to = sums + first + (over_keys ? group_.queries.begin : first_distance(keys[k]));
-        for (Index q = 0; q < queries; ++q) to[q] += row[q];
-      }
-    }
-  }
-
-  // For consecutive keys. Those a vector apart follow each other, because a load that overlaps a
-  // part of a recent store must wait for it.
-  void add_diagonals(Index count, Gradient grad, double* sums) const {
-    T diagonals[kTileKeys + kGroupQueries] = {};
-    for (Index start = 0; start < L; ++start) {
-      for (Index k = start; k < count; k += L) {
-        T* to = diagonals + (count - 1 - k);
-        for (Index at = 0; at < lanes_; at += L) {
-          store(to + at, load(to + at) + grad.vector(k * lanes_ + at));
+        for (std::size_t j = 0; j < own.from.size(); ++j) {
+          pointwise.from[j] = {floats(own.from[j]), 0};
         }
+        pointwise.run(nullptr);
+      } else if (reads(own, flex::Axis::kKey) || reads(own, flex::Axis::kDistance)) {
+        load_source(i, keys);
+      } else if (own.op == Op::gather) {
+        values_[i].separable.forget();
+        typed(i, [&](auto* to, const auto* table) { gather(to, table, places_of(own, keys)); });
+      } else if (!own.from.empty()) {
+        run_integers(own, values_[i], numbers);
       }
     }
-    for (Index i = 0; i < count + group_.queries.size() - 1; ++i) sums[i] += diagonals[i];
   }
 
-  void scatter(const flex::Instruction& own, const std::uint64_t* places, const T* row,
-               double* sums) const {
-    const flex::Source& table = sources_[own.data];
-    const Index first = start(own);
-    for (Index q = 0; q < group_.queries.size(); ++q) {
-      if (row[q] == 0 || places[q] >= std::uint64_t(table.length)) continue;
-      if (sums) {
-        sums[first + places[q]] += row[q];
-      } else {
-        reinterpret_cast<T*>(table.gradient)[first + places[q]] += row[q];
-      }
+  void run_integers(const flex::Instruction& own, Value& to, Index numbers) {
+    to.separable.forget();
+    if (own.from.size() == 2) {
+      to.separable.set(own.op, values_[own.from[0]].separable, values_[own.from[1]].separable);
     }
+    to.is_unwritten = to.separable && own.integer;
+    if (!to.separable) {
+      void* from[3] = {};
+      for (std::size_t j = 0; j < own.from.size(); ++j) from[j] = written(own.from[j]);
+      run_on_integers<T>(own.op, to.buffer, from, round_up(numbers, kIntegerRun));
+    } else if (!own.integer) {
+      const Vec<T> truth = splat(T(to.separable.least()));
+      for (Index at = 0; at < numbers; at += L) store(static_cast<T*>(to.buffer) + at, truth);
+    }
+  }
+
+  void add_gradient(const flex::Instruction& own, TileKeys keys, TileGradient<T> grad,
+                    double* sums) {
+    const flex::Axis axis = kinds_[own.data].axis;
+    Index first = start(own);
+    if (axis == flex::Axis::kTable) {
+      T* whole = reinterpret_cast<T*>(sources_[own.data].gradient);
+      return sums ? scatter(sums + first, places_of(own, keys), grad)
+                  : scatter(whole + first, places_of(own, keys), grad);
+    }
+    if (axis == flex::Axis::kQuery) first += group_.queries.begin;
+    if (axis == flex::Axis::kDistance) first += first_distance(0);
+    add_to_source(axis, keys, group_.queries.size(), lanes_, grad, sums + first);
   }
 
   const flex::Function& f_;
   const flex::SourceKind* kinds_;
   const flex::Source* sources_;
   const Index keys_, lanes_;
-  void** values_;
+  Value* values_;
   bool by_distance_ = false;
   QueryGroup group_{};
 };

@@ -107,10 +107,11 @@ class SegmentFinder {
     for (Index k = keys.begin; k < keys.end;) {
       Index count = 0;
       for (; count < kTileKeys && k < keys.end; ++count) {
-        for (firsts[count] = k++; k < keys.end && mask_.is_alike(k, k - 1);) ++k;
+        firsts[count] = k;
+        k = mask_.end_of_alike({k, keys.end});
       }
       firsts[count] = k;
-      const T* results = mask_.forward(firsts, count);
+      const T* results = mask_.forward({firsts, count});
       note_fault(fault, mask_.fault(asked, count));
       for (Index i = 0; i < count; ++i) {
         const QueryBits seen = mask_.truths(results + i * lanes_) & own;

@@ -23,6 +23,8 @@ OUTSIDE = [
     lambda s, b, h, i, j: s + TABLE[h, i - j],
     lambda s, b, h, i, j: s + TABLE[0, (i * j == 36 * 36) * 9],
     lambda s, b, h, i, j: s + TABLE[h, i * j * 2**50],
+    lambda s, b, h, i, j: s + TABLE[h, i // 8 + j // 7],
+    lambda s, b, h, i, j: s + TABLE[h, i // 32 * 9 + j // 64],
     lambda s, b, h, i, j: s + TABLE[h, (s * 1e300).long()],
 ]
 

@@ -132,6 +132,80 @@ def test_an_embedding_and_combined_masks(cpu_kernel):
     assert_same(with_gradients(found, wanted), with_gradients(expected, wanted))
 
 
+EDGES = torch.tensor([-7, 0, 0, 3, 11, 30, 31])
+GRID = torch.randn(K, K, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(2))
+EMBEDDING = torch.nn.Embedding.from_pretrained(GRID[0])
+# What is fused, and the same for whole tensors of indices if that differs.
+COMPOSITES = {
+    "torch.bucketize(i - j, EDGES)": None,
+    "torch.bucketize(i * j % 40, EDGES, right=True, out_int32=True)": None,
+    "torch.bucketize(s, EDGES / 9) + torch.bucketize(i, EDGES[:0])": None,
+    "torch.searchsorted(EDGES[:4], j, side='right') * torch.searchsorted(EDGES, i)": None,
+    "torch.as_tensor(i) + torch.as_tensor(i * j, dtype=torch.float64)": None,
+    "GRID[i, j][..., 1] + GRID[..., i % 2][j, ..., i]": "GRID[i, j, 1] + GRID[j, i, i % 2]",
+    "GRID[:, j][i][0] + GRID[i, :, b][j]": "GRID[i, j, 0] + GRID[i, j, b]",
+    "EMBEDDING(j)[b]": "GRID[0, j, b]",
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("expression", COMPOSITES)
+def test_searches_and_other_ways_to_index(expression, compiled):
+    score_mod, meant = (
+        function_of("s, b, h, i, j", f"s + ({own}).double().sin()")
+        for own in (expression, COMPOSITES[expression] or expression)
+    )
+    given = tensors()
+    torch.compiler.reset()
+    run = torch.compile(ours, backend="eager", fullgraph=True) if compiled else ours
+    with recurra.backend("cpu"):
+        assert_same(run(given, None, score_mod), dense_attention(*given, None, meant))
+
+
+def test_an_embeddings_padding_gets_no_gradient_under_compile():
+    embedding, given = torch.nn.Embedding(K, 1, padding_idx=3).double(), tensors()
+    torch.compiler.reset()
+    call._warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="slow reference"):
+        found = torch.compile(ours, backend="eager")(
+            given, None, lambda s, b, h, i, j: s + embedding(j)[0]
+        )
+    grad = with_gradients(found, [embedding.weight])[-1]
+    assert grad.flatten().ne(0).tolist() == [row != 3 for row in range(K)]
+
+
+# Their integers are a query's part plus a key's part in some tiles, or in all.
+PLACES_OF_PAIRS = [
+    "t[h, i, j]",
+    "t[0, j, i]",
+    "t[h, i, 99 - j]",
+    "t[b, -1 - i, j - 50]",
+    "t[h, i, (i - j).clamp(-20, 45)]",
+    "t[h, i // 10 - j // 10 + 9, i % 10 - j % 10 + 9]",
+    "t[h, i // 50 - j // 50, i % 50 - j % 50]",
+    "t[0, 0, (i + j) % 100] + t[0, 1, (i + j) // 64]",
+    "t[h, torch.minimum(i, j), torch.maximum(i // 2, j - 3)]",
+    "t[0, (i * 2**24 + j) * 2**6 % 97, (i * 2**62 + j * 2**62) % 7]",
+    "t[0, 0, (i // 32 < j // 32) + 2 * (i // 32 <= j // 16) + 4 * (i // 32 == j // 32)]",
+    "t[h, 0, ORDER[i, j]] + t[h, 1, (i * 0 + 2) * (j - i // 2) // 3]",
+]
+ORDER = torch.randint(100, (100, 100), generator=torch.Generator().manual_seed(3))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("expression", PLACES_OF_PAIRS)
+def test_tables_that_each_pair_indexes(cpu_kernel, expression, masked):
+    table = learned(H, 100, 100)
+    score_mod = function_of("t", f"lambda s, b, h, i, j: s + {expression}")(table)
+    mask_mod = (lambda b, h, i, j: (j // 11 != 2) & (j + 2 * i > 40)) if masked else None
+    assert_dense(mask_mod, score_mod, [table], tensors(70, 100))
+
+    given = [own.detach().float().requires_grad_() for own in tensors(70, 100)]
+    found = with_gradients(ours(given, blocks(mask_mod, 70, 100), score_mod), [table])
+    expected = dense_attention(*[own.double() for own in given], mask_mod, score_mod)
+    torch.testing.assert_close(found[-1], with_gradients(expected, [table])[-1], rtol=0, atol=1e-4)
+
+
 def test_an_operator_in_place_reaches_every_name_of_the_value(cpu_kernel):
     def score_mod(s, b, h, i, j):
         distance = alias = i - j

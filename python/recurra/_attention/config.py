@@ -101,6 +101,11 @@ def new_like(tensor: Tensor, width: int) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
 
 
+def new_gradient(index: int, tensor: Tensor) -> Tensor:
+    """Of an op's argument. The first three are the query, key and value."""
+    return new_like(tensor, tensor.shape[-1]) if index < 3 else tensor.new_empty(tensor.shape)
+
+
 def _order(strides: Sequence[int]) -> list[int]:
     """The axes from the outermost to the innermost, which is the last."""
     order = [0]

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from recurra._attention import cpu, reference, validate
-from recurra._attention.config import AttentionConfig, Inputs, new_like, new_reserve
+from recurra._attention.config import AttentionConfig, Inputs, new_gradient, new_like, new_reserve
 from recurra._core import library
 from recurra._core.dtypes import Tensors
 from recurra._core.op import Op
@@ -89,8 +89,7 @@ class AttentionOp(Op):
     def new_reserve(self, tensors: Tensors) -> Tensor:
         return new_reserve(self.config, Inputs(*tensors), self.keep_scores)
 
-    def new_gradient(self, index: int, tensor: Tensor) -> Tensor:
-        return new_like(tensor, tensor.shape[-1]) if index < 3 else tensor.new_empty(tensor.shape)
+    new_gradient = staticmethod(new_gradient)
 
 
 library.register(

@@ -14,6 +14,20 @@ from recurra._core.dtypes import compute_dtype
 from recurra._core.modes import quiet_tracer
 
 
+def check_numbers(scale: Any, dropout_p: Any) -> None:
+    if not checks.is_number(scale):
+        raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
+    if isinstance(scale, float) and not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be finite, got {scale}")
+    checks.check_probability("dropout_p", dropout_p)
+
+
+def check_seed(seed: Tensor | None, dropout_p: float) -> None:
+    """A registered op must be given its seed."""
+    if (seed is not None) != (dropout_p > 0):
+        raise ValueError("seed must be given if, and only if, dropout_p is positive")
+
+
 def as_config(
     scale: Any, causal: Any, window: Any, offset: Any, dropout_p: Any, need_weights: Any
 ) -> AttentionConfig:
@@ -21,13 +35,9 @@ def as_config(
     usual = usual and window is None and type(offset) is int and not (offset or dropout_p)
     if usual and 0 < scale < math.inf:  # a small call cannot afford the checks below
         return AttentionConfig(scale, causal, -1, 0, 0.0, need_weights)
-    if not checks.is_number(scale):
-        raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
-    if isinstance(scale, float) and not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be finite, got {scale}")
+    check_numbers(scale, dropout_p)
     checks.check_flag("causal", causal)
     checks.check_flag("need_weights", need_weights)
-    checks.check_probability("dropout_p", dropout_p)
     checks.check_integer("position", offset, 0)
     if isinstance(offset, int) and offset > FARTHEST:
         raise ValueError(f"position must be at most {FARTHEST}, got {offset}")
@@ -146,13 +156,11 @@ def as_inputs(*tensors: Any) -> Inputs:
 
 
 def check_op_config(config: AttentionConfig, inputs: Inputs) -> None:
-    """The registered op must be given its seed."""
     as_config(*config._replace(window=None if config.window < 0 else config.window))  # type: ignore[arg-type]
     check_query(inputs.query)
     if inputs.weight is not None and config.scale != 1:
         raise ValueError("scale must be 1 with the additive score")
-    if (inputs.seed is not None) != (config.dropout_p > 0):
-        raise ValueError("seed must be given if, and only if, dropout_p is positive")
+    check_seed(inputs.seed, config.dropout_p)
 
 
 def check_op(config: AttentionConfig, inputs: Inputs) -> None:

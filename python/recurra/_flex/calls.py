@@ -6,7 +6,7 @@ index or a divisor gets a check, and is then made harmless.
 
 from __future__ import annotations
 
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -167,8 +167,8 @@ class Calls:
 
     def _look_up(self, tensor: Any, axes: list[Any], line: str) -> Node:
         """Its arguments are the tensor, the place in that, and the indices as they were given."""
-        place, stride = None, None
         indices = [self._as_node(index) for index in axes[::3]]
+        terms, stride = list[Node](), None
         for axis in reversed(range(len(indices))):
             if self.dtype(indices[axis]) not in (torch.int64, torch.int32):
                 raise Unfusable(f"the code{line} indexes with {self.dtype(indices[axis])}")
@@ -179,18 +179,17 @@ class Calls:
             sides = (
                 self._integral("ne.Tensor", index, own, dtype=torch.bool) for own in (term, wrapped)
             )
-            outside = self._integral("logical_and.default", *sides, dtype=torch.bool)
+            outside = self._integral("bitwise_and.Tensor", *sides, dtype=torch.bool)
             message = f"an index{line} is out of bounds for dimension {axis} of a captured tensor"
             self.checks.append(Check(outside, "IndexError", message, len(self.results)))
             if axes[3 * axis + 2]:
                 continue
-            term = term if stride is None else self._integral("mul.Tensor", term, stride)
-            place = term if place is None else self._integral("add.Tensor", place, term)
+            terms.append(term if stride is None else self._integral("mul.Tensor", term, stride))
             stride = size if stride is None else self._integral("mul.Tensor", stride, size)
+        # From the first axis on, so that the sum for [b, h, i] is hoisted.
+        place = reduce(partial(self._integral, "add.Tensor"), terms[::-1] or [self._as_node(0)])
         plain = tuple(self.calls[index.index].op for index in indices)
-        return self.add(
-            Call("gather", tensor[1], (tensor, place or self._as_node(0), plain), (), line)
-        )
+        return self.add(Call("gather", tensor[1], (tensor, place, plain), (), line))
 
     def _step(self, function: Any, arguments: Any, keywords: Any, line: str) -> Node:
         if function in (*INDICES, "score"):

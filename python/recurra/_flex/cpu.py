@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recurra._attention.config import new_like
+from recurra._attention.config import new_gradient
 from recurra._cell.derive import Derivative
 from recurra._cell.graph import Copy, Graph, Node, Value, gradient_args
 from recurra._core.dtypes import Tensors, dense, readable
@@ -92,7 +92,7 @@ def forward(config: FlexConfig, tensors: Tensors, results: Tensors, reserve: Ten
 def backward(
     config: FlexConfig, tensors: Tensors, reserve: Tensor, incoming: Tensors, needs: Sequence[bool]
 ) -> Tensors:
-    main = [new_like(t, t.shape[-1]) if needs[i] else None for i, t in enumerate(tensors[:3])]
+    main = [new_gradient(i, t) if needs[i] else None for i, t in enumerate(tensors[:3])]
     of_sources = [
         torch.zeros_like(source, memory_format=torch.contiguous_format) if needed else None
         for source, needed in zip(tensors[FIXED:], needs[FIXED:], strict=True)

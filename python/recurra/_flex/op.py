@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from recurra._attention.config import STATISTICS, new_like
+from recurra._attention.config import STATISTICS, new_gradient, new_like
 from recurra._core import library, memory, routing
 from recurra._core.dtypes import Tensors, compute_dtype
 from recurra._core.op import Op
@@ -81,8 +81,7 @@ class FlexOp(Op):
         shape = (*query.shape[:3], STATISTICS + value.shape[-1])
         return memory.new_empty(query, shape, compute_dtype(query.dtype))
 
-    def new_gradient(self, index: int, tensor: Tensor) -> Tensor:
-        return new_like(tensor, tensor.shape[-1]) if index < 3 else tensor.new_empty(tensor.shape)
+    new_gradient = staticmethod(new_gradient)
 
 
 library.register(

@@ -18,7 +18,6 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from numbers import Real
 from types import FrameType
 from typing import Any
@@ -30,6 +29,7 @@ from torch.overrides import TorchFunctionMode
 
 from recurra._cell.config import MOST_NODES, Unfusable
 from recurra._cell.guards import is_library
+from recurra._flex import composites
 from recurra._flex.calls import INDICES, dtype_of
 
 _VALUES = (bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -50,15 +50,6 @@ def users_line() -> str:
     return f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
-def _fixed(number: Any) -> Any:
-    """Its present value, if a compiler has made it symbolic."""
-    if not is_dynamo_compiling() and type(number) in (int, float):
-        return number
-    from torch.fx.experimental.symbolic_shapes import guard_scalar
-
-    return guard_scalar(number)
-
-
 class Recording:
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.steps: list[Any] = [(name, (), (), "") for name in INDICES]
@@ -68,12 +59,21 @@ class Recording:
         self.device, self.differentiates = device, torch.is_grad_enabled()
         self.line = ""  # where the user's own is not known
 
+    @staticmethod
+    def fixed(number: Any) -> Any:
+        """Its present value, if a compiler has made it symbolic."""
+        if not is_dynamo_compiling() and type(number) in (int, float):
+            return number
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        return guard_scalar(number)
+
     def call(self, name: str, function: Callable[..., Any], with_score: bool) -> int:
         """Gives the step that is its result."""
         self.line = f" in {name}"
         symbols = [Symbol(self, index) for index in range(len(INDICES) + 1)]
         given = [symbols[-1], *symbols[:-1]] if with_score else symbols[:-1]
-        with _InsideTuples() if is_dynamo_compiling() else nullcontext():
+        with _EveryCall():
             found = function(*given)
         if not isinstance(found, (Symbol, Indexed, Tensor)):
             raise Unfusable(f"{name} returns a {type(found).__name__}")
@@ -115,7 +115,7 @@ class Recording:
         if varies and isinstance(value, (int, torch.SymInt)):
             return self.integer(value)
         if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
-            number = _fixed(float(value) if isinstance(value, float) else value)
+            number = self.fixed(float(value) if isinstance(value, float) else value)
             return "value", number, repr(number)  # 1 equals 1.0, and 0.0 equals -0.0
         if isinstance(value, (tuple, list)) and len(value) == 0:
             return "value", (), ""
@@ -126,14 +126,21 @@ class Recording:
         raise Unfusable(f"the code{users_line()} computes with more than one number at a time")
 
     def index(self, tensor: Tensor, given: list[Any], more: Any) -> Symbol | Indexed:
-        """`tensor[*given][more]`"""
-        indices = [*given, *(more if isinstance(more, tuple) else [more])]
-        while indices and (indices[-1] is Ellipsis or _is_whole(indices[-1])):
-            indices.pop()
-        if len(indices) < tensor.dim():
-            return Indexed(self, tensor, indices)
-        if len(indices) > tensor.dim() or tensor.numel() == 0:
+        """`tensor[*given][more]`, where `given` has an index or a whole slice for each axis."""
+        indices = [*given]
+        free = [axis for axis, index in enumerate(given) if _is_whole(index)]
+        more = [*more] if isinstance(more, tuple) else [more]
+        dots = [place for place, index in enumerate(more) if index is Ellipsis]
+        if dots:
+            more[dots[0] : dots[0] + 1] = [slice(None)] * (len(free) - len(more) + 1)
+        if len(more) > len(free) or tensor.numel() == 0:
             raise Unfusable(f"the code{users_line()} indexes past a tensor's axes")
+        if any(index is None or isinstance(index, bool) for index in more):
+            raise Unfusable(f"the code{users_line()} adds an axis to a tensor")
+        for place, index in enumerate(more):
+            indices[free[place]] = index
+        if any(_is_whole(index) for index in indices):
+            return Indexed(self, tensor, indices)
         arguments: list[Any] = []
         for axis, index in enumerate(indices):
             size, repeats = (
@@ -159,7 +166,8 @@ class Indexed:
         return self.recording.index(self.tensor, self.indices, more)
 
     def __iter__(self) -> Any:
-        return iter([self[index] for index in range(self.tensor.shape[len(self.indices)])])
+        axis = [_is_whole(index) for index in self.indices].index(True)
+        return iter([self[index] for index in range(self.tensor.shape[axis])])
 
 
 def _recording_of(values: Sequence[Any]) -> Any:
@@ -229,17 +237,12 @@ class Symbol:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = kwargs or {}
         recording = _recording_of([*args, *keywords.values()])
-        if func is Tensor.__getitem__ or func is operator.getitem:
-            return recording.index(args[0], [], args[1])
-        if func is torch.nn.functional.embedding:
-            unusual = [keywords.get(name) is not None for name in ("padding_idx", "max_norm")]
-            if not (any(unusual) or keywords.get("scale_grad_by_freq") or keywords.get("sparse")):
-                return recording.index(args[1], [], args[0])
-        return recording.apply(func, args, keywords)
+        found = composites.rewrite(recording, func, args, keywords)
+        return recording.apply(func, args, keywords) if found is None else found
 
 
-class _InsideTuples(TorchFunctionMode):
-    """Dynamo does not look for a symbol there, as in `table[h, i]`."""
+class _EveryCall(TorchFunctionMode):
+    """`torch.as_tensor` does not look for a symbol, nor does Dynamo in `table[h, i]`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = kwargs or {}

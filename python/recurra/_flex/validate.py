@@ -107,9 +107,8 @@ def check_op(config: FlexConfig, inputs: Inputs, sources: Sequence[Tensor]) -> N
     check_tensors(query, key, value)
     check_main(query, key, value, True)
     check_blocks(config, inputs)
-    plain = attention_checks.as_config(config.scale, False, None, 0, config.dropout_p, False)
-    seeded = attention.Inputs(query, key, value, seed=inputs.seed)
-    attention_checks.check_op_config(plain, seeded)
+    attention_checks.check_numbers(config.scale, config.dropout_p)
+    attention_checks.check_seed(inputs.seed, config.dropout_p)
     if inputs.seed is not None:
         checks.check_exactly("seed", inputs.seed, (2,), torch.int64, query)
     if is_dynamo_compiling():  # the op checks the rest when it runs

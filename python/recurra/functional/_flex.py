@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from recurra._attention.validate import as_config
+from recurra._attention.validate import check_numbers
 from recurra._core import checks
 from recurra._core.autocast import autocast_dtype, cast
 from recurra._core.modes import quiet_tracer
@@ -69,12 +69,12 @@ def flex_attention(
         key, value = (tensor.expand(query.shape[0], -1, -1, -1) for tensor in (key, value))
     validate.check_main(query, key, value, enable_gqa)
     scale = max(int(query.shape[-1]), 1) ** -0.5 if scale is None else scale
-    numbers = as_config(scale, False, None, 0, dropout_p, False)
+    check_numbers(scale, dropout_p)
 
     sizes = (1, 1) if block_mask is None else block_mask.BLOCK_SIZE
     if block_mask is not None and sizes[0] != _UNMASKED:
         validate.check_lengths(block_mask, query, key)
-    config = FlexConfig(program.PLAIN, sizes[0], sizes[1], numbers.scale, numbers.dropout_p)
+    config = FlexConfig(program.PLAIN, sizes[0], sizes[1], float(scale), float(dropout_p))
     inputs = call.inputs_of(query, key, value, block_mask, config.dropout_p)
     if gpu.takes(query, value, config.dropout_p):
         validate.check_blocks(config, inputs)
