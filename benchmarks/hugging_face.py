@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import argparse
 import re
+import statistics
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +18,6 @@ import transformers
 
 import recurra.transformers  # noqa: F401
 from recurra._core.table import format_table
-from recurra._tools import timing
 
 
 class Row(NamedTuple):
@@ -38,6 +39,7 @@ ROWS = (
     Row("t5", 2, 256, padded=True),
     Row("t5", 2, 256, "train", True),
 )
+_FEWEST_PAIRS = 4
 
 
 def _call(row: Row, model: Any, implementation: str) -> Callable[[], Any]:
@@ -60,23 +62,35 @@ def _call(row: Row, model: Any, implementation: str) -> Callable[[], Any]:
     return call
 
 
+def _pairs(calls: dict[str, Callable[[], Any]], seconds: float) -> dict[str, list[float]]:
+    """A call takes about as long as the machine's speed holds, so single calls alternate. Each
+    side goes first in every other pair."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for call in calls.values():
+        call()
+    end = time.perf_counter() + seconds
+    while len(times["sdpa"]) < _FEWEST_PAIRS or time.perf_counter() < end:
+        for name in (*calls, *reversed(calls)):
+            start = time.perf_counter()
+            calls[name]()
+            times[name].append(time.perf_counter() - start)
+    return times
+
+
 def _line(row: Row, seconds: float) -> list[str]:
     kind = transformers.AutoModelForCausalLM if row.mode == "generate" else transformers.AutoModel
     model = kind.from_config(transformers.AutoConfig.for_model(row.model))
     call = partial(_call, row, model.train(row.mode == "train"))
-    times = timing.median_times({name: call(name) for name in ("recurra", "sdpa")}, seconds, True)
-    shown = [
-        f"{times['recurra']:.3g}",
-        f"{times['sdpa']:.3g}",
-        f"{times['sdpa'] / times['recurra']:.2f}x",
-    ]
+    times = _pairs({name: call(name) for name in ("recurra", "sdpa")}, seconds)
+    ratio = statistics.median(sdpa / ours for ours, sdpa in zip(*times.values(), strict=True))
+    shown = [*(f"{statistics.median(own):.3g}" for own in times.values()), f"{ratio:.2f}x"]
     return [row.model, str(row.batch), f"{row.length}{', padded' * row.padded}", row.mode, *shown]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=re.compile, default="", metavar="REGEX")
-    parser.add_argument("--seconds", type=float, default=20, help="for each row (default: 20)")
+    parser.add_argument("--seconds", type=float, default=40, help="for each row (default: 40)")
     options = parser.parse_args()
     lines = [_line(row, options.seconds) for row in ROWS if options.models.match(row.model)]
     header = ["model", "B", "tokens", "mode", "recurra s", "sdpa s", "speed-up"]

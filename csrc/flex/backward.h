@@ -18,8 +18,8 @@ class FlexBackward {
         score_(scratch, p, p, p.code->score),
         queries_(scratch, chunk_.lanes, p.width),
         grad_context_(scratch, chunk_.lanes, p.value_width),
-        weights_(chunk_.take_dense(scratch, chunk_.lanes)),
-        grads_(chunk_.take_dense(scratch, chunk_.lanes)),
+        weights_(take_chunk<T>(scratch, chunk_.lanes)),
+        grads_(take_chunk<T>(scratch, chunk_.lanes)),
         grad_query_(take_rows<T>(scratch, chunk_.lanes, p.width)),
         by_key_(take_rows<T>(scratch, kChunkKeys, larger(p.width, p.value_width))) {}
 
@@ -30,8 +30,8 @@ class FlexBackward {
     const QueryBits live = begin(head, group);
     Rows<T> so_far;
     chunk_.for_each(head, segments, [&] {
-      queries_.multiply(chunk_.key_rows, chunk_.count, queries, chunk_.scores);
-      grad_context_.multiply(chunk_.value_rows, chunk_.count, queries, grads_);
+      queries_.multiply(chunk_.key.rows, chunk_.count, queries, chunk_.scores);
+      grad_context_.multiply(chunk_.value.rows, chunk_.count, queries, grads_);
       for (Index first = 0; first < chunk_.count; first += kTileKeys) {
         through_softmax(head, group, {first, smaller(first + kTileKeys, chunk_.count)});
       }
@@ -39,9 +39,9 @@ class FlexBackward {
         add_products(weights_, grad_context_.rows, queries, sums.values, p_.value_width);
       if (p_.grad_key) add_products(grads_, queries_.rows, queries, sums.keys, p_.width);
       if (!p_.grad_query) return;
-      if (p_.code->score) chunk_.clear_unseen(chunk_.key_rows, true, grads_, 0);
+      if (p_.code->score) chunk_.key.clear_unseen(chunk_.count, grads_, 0);
       gemm(queries, chunk_.count, grads_.transposed(),
-           Right<T>::row_major(chunk_.key_rows, p_.width), grad_query_, so_far);
+           Right<T>::row_major(chunk_.key.rows, p_.width), grad_query_, so_far);
       so_far = grad_query_;
     });
     for (Index q = 0; p_.grad_query && q < queries; ++q) {

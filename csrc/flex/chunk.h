@@ -5,13 +5,11 @@
 #pragma once
 
 #include "attention/softmax.h"
+#include "flex/key_rows.h"
 #include "flex/layout.h"
 #include "simd/dots.h"
 
 namespace recurra::RECURRA_ISA {
-
-// Whole tiles of both the GEMM and the interpreter. Its scores take 12 KiB in float32.
-constexpr Index kChunkKeys = 96;
 
 template <class T>
 void multiply_all(T* numbers, Index count, T factor) {
@@ -35,6 +33,7 @@ class GroupRows {
     for (Index q = 0; q < lanes_; ++q) {
       wanted >> q & 1 ? load_row(rows[q], from[first + q], width_) : zero_row(rows[q], width_);
       multiply_all(rows[q], width_, factor);
+      prefetch_for_next_group(from, first + q, width_);
     }
     for (Index q = 0; q < lanes_; q += L) {
       for (Index at = 0; at < width_; at += L) {
@@ -77,15 +76,9 @@ class KeyChunk {
  public:
   KeyChunk(Scratch& scratch, const Attention& p)
       : lanes(lanes_for<T>(p)),
-        scores(take_dense(scratch, lanes)),
-        p_(p),
-        key_copies_(take_dense(scratch, round_up(p.width, L))),
-        value_copies_(take_dense(scratch, round_up(p.value_width, L))) {}
-
-  // With a row for each key, and no gaps.
-  static Rows<T> take_dense(Scratch& scratch, Index columns) {
-    return {scratch.make<T>(kChunkKeys * columns + L), columns};
-  }
+        scores(take_chunk<T>(scratch, lanes)),
+        key(scratch, p, p.key, p.width),
+        value(scratch, p, p.value, p.value_width) {}
 
   template <class F>
   void for_each(const Head<T>& head, Segments segments, F&& f) {
@@ -110,52 +103,20 @@ class KeyChunk {
     return (lane_bits & seen) != 0 ? score : splat(kExcluded<T>);
   }
 
-  // score_mod can exclude a key from every query, and zero times its NaN would reach them all. Such
-  // a key has only `mark` in its row of `marks`.
-  void clear_unseen(Rows<T>& rows, bool of_keys, Rows<T> marks, T mark) const {
-    const auto is_unseen = [&](Index k) {
-      return std::all_of(marks[k], marks[k] + lanes, [&](T own) { return own == mark; });
-    };
-    Index seen = 0;
-    while (seen < count && !is_unseen(seen)) ++seen;
-    if (seen == count) return;
-    const Index width = of_keys ? p_.width : p_.value_width;
-    const Rows<T> copies = of_keys ? key_copies_ : value_copies_;
-    for (Index k = 0; k < count; ++k) {
-      is_unseen(k) ? zero_row(copies[k], width) : load_row(copies[k], as_row(rows[k]), width);
-    }
-    rows = copies;
-  }
-
   const Index lanes;
   const Rows<T> scores;
   Index count = 0, keys[kChunkKeys];
   QueryBits bits[kChunkKeys];
-  Rows<T> key_rows, value_rows;
+  KeyRows<T> key, value;
 
  private:
-  static constexpr int L = kLanes<T>;
-
   template <class F>
   void finish(const Head<T>& head, F& f) {
-    key_rows = rows_of(head.key, p_.width, key_copies_);
-    value_rows = rows_of(head.value, p_.value_width, value_copies_);
+    key.load_from(head.key, {keys, count});
+    value.load_from(head.value, {keys, count});
     f();
     count = 0;
   }
-
-  // Where they lie, if they are consecutive and dense.
-  Rows<T> rows_of(Plane from, Index width, Rows<T> copies) const {
-    const bool dense = from.first.stride == 1 && from.stride == width && width % L == 0;
-    if (dense && size_of(from.first.dtype) == sizeof(T) && is_consecutive()) {
-      return {reinterpret_cast<T*>(from[keys[0]].data), width};
-    }
-    for (Index k = 0; k < count; ++k) load_row(copies[k], from[keys[k]], width);
-    return copies;
-  }
-
-  const Attention& p_;
-  const Rows<T> key_copies_, value_copies_;
 };
 
 // What dropout multiplies the weights of a vector of queries by. The mask is that of softmax.h.

@@ -25,7 +25,7 @@ class FlexForward {
     score_.begin(group);
     Rows<T> so_far;
     chunk_.for_each(head, segments, [&] {
-      queries_.multiply(chunk_.key_rows, chunk_.count, queries, chunk_.scores);
+      queries_.multiply(chunk_.key.rows, chunk_.count, queries, chunk_.scores);
       std::copy_n(tops_, kGroupQueries, earlier_tops_);
       p_.code->score ? modify(fault) : mask(chunk_.scores.data, {0, chunk_.count});
       for (Index at = 0; at < queries; at += L) weigh(head, group.queries.begin, at);
@@ -33,7 +33,7 @@ class FlexForward {
         multiply_all(context_[q], p_.value_width, shrinks_[q]);
       }
       gemm(queries, chunk_.count, chunk_.scores.transposed(),
-           Right<T>::row_major(chunk_.value_rows, p_.value_width), context_, so_far);
+           Right<T>::row_major(chunk_.value.rows, p_.value_width), context_, so_far);
       so_far = context_;
     });
     for (Index q = 0; q < queries; ++q) finish(head, group.queries.begin + q, q);
@@ -49,7 +49,7 @@ class FlexForward {
       note_fault(fault, score_.fault(chunk_.bits + first, count));
       mask(results, {first, first + count});
     }
-    chunk_.clear_unseen(chunk_.value_rows, false, chunk_.scores, kExcluded<T>);
+    chunk_.value.clear_unseen(chunk_.count, chunk_.scores, kExcluded<T>);
   }
 
   // Sets the scores of some of the chunk's keys, and raises each query's largest.

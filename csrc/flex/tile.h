@@ -27,7 +27,7 @@ Index lanes_for(const Attention& p) {
   return smaller(kGroupQueries, round_up(p.queries, kLanes<T>));
 }
 
-// At least one and at most kTileKeys, in rising order.
+// At least one, in rising order.
 struct TileKeys {
   const Index* at;
   Index count;
