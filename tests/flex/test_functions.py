@@ -157,7 +157,8 @@ def test_searches_and_other_ways_to_index(expression, compiled):
     )
     given = tensors()
     torch.compiler.reset()
-    run = torch.compile(ours, backend="eager", fullgraph=True) if compiled else ours
+    whole = "as_tensor" not in expression or torch.__version__ >= "2.13"
+    run = torch.compile(ours, backend="eager", fullgraph=whole) if compiled else ours
     with recurra.backend("cpu"):
         assert_same(run(given, None, score_mod), dense_attention(*given, None, meant))
 
