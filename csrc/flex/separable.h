@@ -51,7 +51,8 @@ class Separable {
     forget();
     if (!a || !b) return;
     if (op == Op::iadd) return set_sum(a, 1, b);
-    if (op == Op::imul) return a.is_uniform() ? set_product(b, a.least()) : set_product(a, b);
+    if (op == Op::imul && a.is_uniform()) return set_product(b, a.least());
+    if (op == Op::imul) return b.is_uniform() ? set_product(a, b.least()) : forget();
     if (op == Op::ifloor && b.is_uniform() && b.least() > 0) {
       const Index quotient = floored_quotient(a.least(), b.least());
       if (quotient == floored_quotient(a.most(), b.least())) set_uniform(quotient);
@@ -102,10 +103,6 @@ class Separable {
       return load(a.parts_[side] + at) + load(b.parts_[side] + at) * sign;
     });
     find_bounds();
-  }
-
-  void set_product(const Separable& a, const Separable& b) {
-    if (b.is_uniform()) set_product(a, b.least());
   }
 
   void set_product(const Separable& a, Index factor) {

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from recurra._attention.config import AttentionConfig, Inputs, new_like, new_reserve
+from recurra._attention.config import AttentionConfig, Inputs, new_gradient, new_like, new_reserve
 from recurra._core.extension import DECLINED, cpu, made_readable
 from recurra._core.memory import new_empty
 
@@ -49,7 +49,7 @@ def backward(
     heads = query.shape[1] if query.dim() == 4 else 1
     shapes = ((heads, query.shape[-1]), inputs.bias_sums_shape, query.shape[:-1])
     results = (
-        *(new_like(t, t.shape[-1]) if needs[i] else None for i, t in enumerate(inputs[:3])),
+        *(new_gradient(i, t) if needs[i] else None for i, t in enumerate(inputs[:3])),
         *(new_empty(reserve, shape) if needs[i] else None for i, shape in enumerate(shapes, 3)),
     )
     if not cpu.attention_backward(config, inputs, reserve, tuple(incoming), results):

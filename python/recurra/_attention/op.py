@@ -53,7 +53,7 @@ class AttentionOp(Op):
     ) -> Tensors | None:
         if any(needs[3:]):
             return None
-        grads = [new_like(t, t.shape[-1]) if needs[i] else None for i, t in enumerate(tensors[:3])]
+        grads = [new_gradient(i, t) if needs[i] else None for i, t in enumerate(tensors[:3])]
         given = (self.config, tuple(tensors), reserve, tuple(incoming), (*grads, None, None, None))
         return (*grads, *[None] * 7) if cpu.try_backward(*given) else None
 
